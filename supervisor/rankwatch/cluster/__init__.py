@@ -1,0 +1,1 @@
+"""SLURM, and agreement between nodes."""

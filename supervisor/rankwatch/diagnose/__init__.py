@@ -1,0 +1,1 @@
+"""Events and log text, turned into verdicts. Pure functions: time is passed in."""

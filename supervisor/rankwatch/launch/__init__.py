@@ -1,0 +1,1 @@
+"""Recognise the launcher; start, relay and end a process tree."""

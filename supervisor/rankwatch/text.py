@@ -1,0 +1,58 @@
+"""Small pieces of wording that every message shares."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows rather than obeys: control characters become escapes."""
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def number_ranges(numbers: Iterable[int], most: int = 8) -> str:
+    """`0-3, 7`, cut off after `most` ranges."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
+    hidden = sum(last - first + 1 for first, last in runs[most:])
+    return f"{shown} and {hidden} more" if hidden else shown
+
+
+def name_ranks(ranks: Iterable[int], *, capital: bool = False) -> str:
+    """`rank 1`, `ranks 0-3, 7`, or `a rank` when none is known."""
+    distinct = set(ranks)
+    phrase = f"rank{'s' if len(distinct) > 1 else ''} {number_ranges(distinct)}" if distinct else "a rank"
+    return phrase[0].upper() + phrase[1:] if capital else phrase
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{round(seconds, 1):g} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 172800:
+        return f"{round(seconds / 3600, 1):g} h"
+    return f"{round(seconds / 86400, 1):g} days"
+
+
+def size(count: float) -> str:
+    """Bytes, in binary units."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{round(count, 1 if abs(count) < 100 else 0):g} {unit}"
+        count /= 1024
+    return f"{round(count, 1):g} TiB"

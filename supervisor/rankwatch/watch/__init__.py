@@ -1,0 +1,1 @@
+"""Ranks, GPUs and host memory, turned into events."""

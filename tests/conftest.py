@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=100, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+OPTIONAL_SUITES = {"slow": "--slow", "slurm": "--slurm", "old_torch": "--old-torch"}
+
+
+def pytest_addoption(parser):
+    for marker, flag in OPTIONAL_SUITES.items():
+        parser.addoption(flag, action="store_true", help=f"also run the tests marked {marker}")
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = {marker for marker, flag in OPTIONAL_SUITES.items() if not config.getoption(flag)}
+    deselected = [item for item in items if any(item.get_closest_marker(marker) for marker in left_out)]
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = [item for item in items if item not in deselected]
+
+
+@pytest.fixture(scope="session")
+def shared(pytestconfig):
+    """The folder of outside material beside the checkout."""
+    folder = pytestconfig.rootpath.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("no ../shared folder")
+    return folder
