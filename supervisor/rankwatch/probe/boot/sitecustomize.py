@@ -1,0 +1,39 @@
+"""The probe's way in: on PYTHONPATH as `sitecustomize`, or run by rankwatch_probe.pth."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+
+_PACKAGE = "_rankwatch_probe"
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _start_probe() -> None:
+    if _PACKAGE in sys.modules or sys.version_info < (3, 8) or "_RANKWATCH_DIR" not in os.environ:
+        return
+    folder = os.path.dirname(_HERE)
+    package = type(sys)(_PACKAGE)
+    package.__path__ = [folder]
+    loader = SourceFileLoader(_PACKAGE, os.path.join(folder, "__init__.py"))
+    package.__spec__ = ModuleSpec(_PACKAGE, loader, is_package=True)
+    package.__spec__.submodule_search_locations = [folder]
+    sys.modules[_PACKAGE] = package
+    try:
+        __import__(_PACKAGE + ".entry", fromlist=["start"]).start()
+    except Exception as error:
+        sys.stderr.write(f"rankwatch: the probe could not start in process {os.getpid()}: {error!r}\n")
+
+
+def _run_other_sitecustomize() -> None:
+    spec = PathFinder.find_spec("sitecustomize")
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        sys.modules["sitecustomize"] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+_start_probe()
+if __name__ == "sitecustomize":
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    _run_other_sitecustomize()

@@ -1,0 +1,99 @@
+"""Read and edit a Python command line. The supervisor uses this too."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_LAUNCHERS = {
+    "torchrun": "torchrun",
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torchrun",
+    "accelerate-launch": "accelerate",
+    "accelerate.commands.launch": "accelerate",
+    "deepspeed": "deepspeed",
+    "ds": "deepspeed",
+    "deepspeed.launcher.runner": "deepspeed",
+    "deepspeed.launcher.launch": "deepspeed",
+}
+_HAVE_LAUNCH_COMMAND = ("accelerate", "accelerate.commands.accelerate_cli")
+
+_own_command: list[str] = []
+
+
+def python_target(command: list[str]) -> tuple[str, int]:
+    """What `python ...` runs (a file, a module, "-c" or "-"), and where that program's arguments start."""
+    index = 1
+    while index < len(command):
+        word = command[index]
+        index += 1
+        if word == "-" or not word.startswith("-"):
+            return word, index
+        if word.startswith("--"):
+            index += word == "--check-hash-based-pycs"
+            continue
+        for position, letter in enumerate(word[1:], start=2):
+            if letter in "cmWX":
+                value = word[position:]
+                if not value and index < len(command):
+                    value = command[index]
+                    index += 1
+                if letter in "cm":
+                    return (value if letter == "m" else "-c"), index
+                break
+    return "-", len(command)
+
+
+def launcher_of(program: str, arguments: list[str]) -> tuple[str | None, int]:
+    """Which launcher a program is, if any, and how many of its arguments are part of that name."""
+    name = os.path.basename(program)
+    if name in _HAVE_LAUNCH_COMMAND and arguments[:1] == ["launch"]:
+        return "accelerate", 1
+    return _LAUNCHERS.get(name), 0
+
+
+def own_command() -> list[str]:
+    if not _own_command:
+        with open("/proc/self/cmdline", "rb") as file:
+            _own_command.extend(os.fsdecode(word) for word in file.read().split(b"\0")[:-1])
+    return _own_command
+
+
+def own_script() -> str:
+    return python_target(own_command())[0]
+
+
+def own_arguments() -> list[str]:
+    return sys.argv[1:]
+
+
+def edit_arguments(arguments: list[str], edit: dict[str, Any]) -> list[str]:
+    """Apply `{"remove": {option: values it takes}, "add": [word, ...]}` to a script's arguments.
+
+    An option takes 0, 1 or "?" values; one that ends in "=", such as Hydra's `ckpt_path=`, is a prefix. The new words
+    go where the first old option stood, else at the end, but before a `--`. With `"at": N` they go before word N
+    instead, for scripts whose last argument swallows the rest.
+    """
+    remove = edit.get("remove", {})
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    place = None
+    kept: list[str] = []
+    index = 0
+    while index < end:
+        word = arguments[index]
+        index += 1
+        name, equals, _ = word.partition("=")
+        if name not in remove and name + equals not in remove:
+            kept.append(word)
+            continue
+        place = len(kept) if place is None else place
+        takes = 0 if equals else remove[name]
+        if index < end and (takes == 1 or (takes == "?" and not arguments[index].startswith("-"))):
+            index += 1
+    if place is None:
+        place = min(edit.get("at", len(kept)), len(kept))
+    return kept[:place] + list(edit.get("add", [])) + kept[place:] + arguments[end:]

@@ -1,0 +1,100 @@
+"""Report the exception that ends a process."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from . import hooks, link, state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType, TracebackType
+    from typing import Any, Callable
+
+_MOST_CHARACTERS = 60_000
+
+# Each may add fields to an exception's event: `describe(error, fields)`.
+describers: list[Callable[[BaseException, dict[str, Any]], None]] = []
+
+_reported_by: int | None = None
+
+
+def install() -> None:
+    previous = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        previous(kind, error, traceback)
+        hooks.attempt(report_uncaught, error)
+
+    sys.excepthook = excepthook
+    # For scripts that replace the hook without calling ours, as rich and loguru do.
+    atexit.register(hooks.attempt, report_uncaught)
+    hooks.when_imported("torch.multiprocessing.spawn", _watch_spawned)
+
+
+def report_uncaught(error: BaseException | None = None) -> None:
+    """Report the exception that Python's top level has seen, if there is one."""
+    uncaught = getattr(sys, "last_value", None)
+    # Scripts also call the hook themselves, and consoles set `last_value`, for errors that they survive.
+    if uncaught is None or (error is not None and error is not uncaught) or sys.flags.inspect:
+        return
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is not None and traceback.tb_frame.f_back is None and _is_top_level(traceback):
+        report(uncaught)
+
+
+def _is_top_level(traceback: TracebackType) -> bool:
+    return traceback.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main") and (
+        traceback.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+    )
+
+
+def report(error: BaseException) -> None:
+    global _reported_by
+    if _reported_by == os.getpid():
+        return
+    _reported_by = os.getpid()
+    import traceback
+
+    from . import rank, stacks
+
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    if len(text) > _MOST_CHARACTERS:
+        text = text[: _MOST_CHARACTERS // 2] + "\n...\n" + text[-_MOST_CHARACTERS // 2 :]
+    fields: dict[str, Any] = {
+        "type": type(error).__name__,
+        "text": text,
+        "frames": stacks.rows(traceback.walk_tb(error.__traceback__)),
+        "steps": state.steps,
+        "likely_rank": rank.rank_from_environment(),
+    }
+    for describe in describers:
+        hooks.attempt(describe, error, fields)
+    link.emit("exception", **fields)
+
+
+def _watch_spawned(spawn: ModuleType) -> None:
+    """`mp.spawn` catches its children's exceptions itself, so they never reach the hook."""
+
+    def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            def watched(index: int, *arguments: Any) -> Any:
+                from . import rank
+
+                try:
+                    return function(index, *arguments)
+                except Exception as error:
+                    hooks.hide_own_frame(error)
+                    hooks.attempt(report, error)
+                    raise
+                finally:
+                    if state.role == "rank":  # a forked child runs no exit handlers
+                        rank.send_pulse()
+
+            return original(watched, *args, **kwargs)
+
+        return wrapper
+
+    hooks.wrap(spawn, "_wrap", make_wrapper)

@@ -1,0 +1,96 @@
+"""Being a rank: announce the identity, send a pulse every second, and answer the supervisor."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import atexit
+import os
+import sys
+import time
+
+from . import commands, crashes, hooks, link, stacks, state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+PULSE_INTERVAL = 1.0
+
+_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "LOCAL_WORLD_SIZE", "GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+def become_rank(rank: int | None = None, world_size: int | None = None) -> None:
+    """Wake the probe in this process. Call again with the process group's own numbers once they are known."""
+    if state.role in ("worker", "launcher"):
+        return
+    awake = state.role == "rank"
+    if awake and (rank is None or (rank, world_size) == (state.rank, state.world_size)):
+        return
+    state.role = "rank"
+    state.rank = rank if rank is not None else rank_from_environment() or 0
+    state.world_size = world_size or _number("WORLD_SIZE")
+    link.emit(
+        "rank",
+        rank=state.rank,
+        local_rank=_number("LOCAL_RANK"),
+        world_size=state.world_size,
+        script=commands.own_script(),
+        arguments=commands.own_arguments(),
+        cwd=os.getcwd(),
+        variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    )
+    if not awake:
+        state.requests["pulse"] = lambda request: send_pulse()
+        atexit.register(_say_goodbye, os.getpid())
+        stacks.start_thread(_serve)
+
+
+def rank_from_environment() -> int | None:
+    return next((number for number in map(_number, _RANK_VARIABLES) if number is not None), None)
+
+
+def send_pulse() -> None:
+    progress = {"steps": state.steps, "batches": state.batches, "saves": state.saves, "beats": state.beats}
+    pulse: dict[str, Any] = {"progress": progress}
+    for read in state.pulse_readers:
+        hooks.attempt(read, pulse)
+    link.emit("pulse", **pulse)
+
+
+def _number(variable: str) -> int | None:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else None
+
+
+def _say_goodbye(pid: int) -> None:
+    if os.getpid() == pid:
+        hooks.attempt(crashes.report_uncaught)
+        send_pulse()
+        link.emit("exiting")
+
+
+def _serve() -> None:
+    channel = link.channel
+    due = 0.0
+    try:
+        while channel is not None and not sys.is_finalizing():
+            if time.monotonic() >= due:
+                send_pulse()
+                hooks.attempt(crashes.report_uncaught)
+                # On the clock's own beat, so that a node's ranks are sampled together and wake the supervisor once.
+                due = (time.monotonic() // PULSE_INTERVAL + 1) * PULSE_INTERVAL
+            for request in channel.receive(due - time.monotonic()):
+                if request.get("kind") in state.requests:
+                    hooks.attempt(state.requests[request["kind"]], request)
+    except EOFError:
+        _end_with_supervisor()
+
+
+def _end_with_supervisor() -> None:
+    """The keeper ends the job when the supervisor dies. This covers both being killed at once."""
+    time.sleep(1.5)
+    try:
+        link.Channel.connect(state.directory).socket.close()
+    except (ConnectionRefusedError, FileNotFoundError):
+        os.kill(-os.getpid() if os.getpgrp() == os.getpid() else os.getpid(), _signal.SIGKILL)

@@ -1,0 +1,101 @@
+"""Python stacks: read from another thread, or written by `faulthandler` when the GIL is held or the process dies."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import faulthandler
+import os
+import sys
+
+from . import state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any, Callable, Iterable
+
+DUMP_SIGNAL = _signal.SIGRTMIN + 9
+_MOST_FRAMES = 100
+_PROBE_FOLDER = os.path.dirname(__file__)
+
+_dump_file: int | None = None
+_catches_crashes = False
+
+
+def dump_path(directory: str, pid: int) -> str:
+    """The file's first line holds the id of the thread to signal; faulthandler appends to it."""
+    return os.path.join(directory, f"{pid}.stacks")
+
+
+def rows(frames: Iterable[tuple[FrameType, int]], with_code: bool = True) -> list[list[Any]]:
+    """`[file, line, function, code]` for each frame that is not the probe's own."""
+    import linecache
+
+    found = []
+    for frame, line in frames:
+        file = frame.f_code.co_filename
+        if not file.startswith(_PROBE_FOLDER):
+            code = linecache.getline(file, line or 0).strip()[:200] if with_code else ""
+            found.append([file, line or 0, frame.f_code.co_name, code])
+    return found[-_MOST_FRAMES:]
+
+
+def stack_of(frame: FrameType | None, with_code: bool = True) -> list[list[Any]]:
+    """The rows from the outermost frame down to `frame`."""
+    frames = []
+    while frame is not None:
+        frames.append((frame, frame.f_lineno))
+        frame = frame.f_back
+    return rows(reversed(frames), with_code)
+
+
+def main_stack(with_code: bool = True) -> list[list[Any]]:
+    import threading
+
+    return stack_of(sys._current_frames().get(threading.main_thread().ident or 0), with_code)
+
+
+def start_thread(work: Callable[[], None] | None = None) -> None:
+    """Make this process's stacks available, and run `work` on the probe's thread (or leave that idle).
+
+    The request for stacks is a signal, which would cut short a system call of the main thread. So it is sent to
+    this thread alone, which in turn blocks the signals that are meant for the script.
+    """
+    global _dump_file, _catches_crashes
+    path = dump_path(state.directory, os.getpid())
+    _dump_file = file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
+    faulthandler.register(DUMP_SIGNAL, file, all_threads=True)
+    if not faulthandler.is_enabled():  # else the user wants the dump on standard error, where we read it too
+        faulthandler.enable(file, all_threads=True)
+        _catches_crashes = True
+    main_thread = _thread.get_ident()
+
+    def run() -> None:
+        fatal = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL, _signal.SIGABRT}
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - fatal - {DUMP_SIGNAL})
+        try:
+            os.write(file, f"{_thread.get_native_id()} {main_thread:#018x}\n".encode())
+        except OSError:
+            pass  # a full temporary folder costs only the stacks
+        if work is not None:
+            work()
+        forever = _thread.allocate_lock()
+        while forever.acquire():
+            pass
+
+    # A bare thread, which `threading.enumerate()` does not list and no exit waits for.
+    _thread.start_new_thread(run, ())
+
+
+def _forget_in_child() -> None:
+    global _dump_file, _catches_crashes
+    if _dump_file is not None:
+        faulthandler.unregister(DUMP_SIGNAL)
+        if _catches_crashes:
+            faulthandler.disable()
+        os.close(_dump_file)
+        _dump_file, _catches_crashes = None, False
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

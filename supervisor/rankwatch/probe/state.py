@@ -1,0 +1,43 @@
+"""What the parts of the probe share within one process."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False  # `typing` is slow to import, and every Python process of the job loads this
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+# The supervisor's private folder: its socket, and a file of stacks for each process.
+DIRECTORY = "_RANKWATCH_DIR"
+# "STAGE:ATTEMPT": whose process this is.
+ATTEMPT = "_RANKWATCH_ATTEMPT"
+# What the supervised command above this process is: "script", "python", "launcher", or "sealed".
+INSIDE = "_RANKWATCH_INSIDE"
+LAUNCHER_PID = "_RANKWATCH_LAUNCHER"
+PLAN = "_RANKWATCH_PLAN"
+BOOT = "_RANKWATCH_BOOT"
+
+directory = os.environ.get(DIRECTORY, "")
+
+# "launcher", "rank", "worker" (of a DataLoader), or "other", in which the probe sleeps.
+role = "other"
+rank: int | None = None
+world_size: int | None = None
+
+# What the supervisor decided for this attempt. Read it when needed, not at install: a spare gets it late.
+plan: dict[str, Any] = {}
+
+# Progress. Plain integers, since these are on the step's path.
+steps = 0
+batches = 0
+saves = 0
+beats = 0
+
+# Each adds its readings to the pulse that a rank sends every second, on the probe's thread.
+# `pulse["progress"]` maps names to counters; a change in any of them is progress.
+pulse_readers: list[Callable[[dict[str, Any]], None]] = []
+# What the supervisor can ask of a rank, by name. Run on the probe's thread; answer with `link.emit`.
+requests: dict[str, Callable[[dict[str, Any]], None]] = {}
+# Run in the main thread before a rank's first optimizer step counts.
+on_first_step: list[Callable[[], None]] = []

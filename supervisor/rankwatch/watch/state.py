@@ -1,0 +1,137 @@
+"""One attempt, as its events so far describe it."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from rankwatch.model import Json
+from rankwatch.recover.plan import Plan
+
+# An event has "kind", "t" (seconds since the epoch) and "at" (this node's monotonic clock, for every deadline).
+# One from the probe also has its process's "pid", "role" and "rank".
+Event = Json
+
+_KEPT_OF_EACH_KIND = 256
+
+
+@dataclass
+class Process:
+    """A process of the job in which the probe has spoken."""
+
+    pid: int
+    role: str  # "launcher", "rank", "worker" or "other"
+    parent: int
+    executable: str
+    started: float
+    rank: int | None = None  # for a DataLoader worker, its rank's
+    local_rank: int | None = None
+    world_size: int | None = None
+    script: str = ""
+    arguments: list[str] = field(default_factory=list)
+    cwd: str = ""
+    variables: dict[str, str] = field(default_factory=dict)  # MASTER_ADDR and the like
+    pulse: Event = field(default_factory=dict)  # the latest
+    steps: int = 0
+    progress_at: float | None = None  # when a counter in the pulse last changed
+    pause_until: float = 0.0  # from `expect_pause`
+    exception: Event | None = None
+    exiting: bool = False  # the script has ended and the interpreter is shutting down
+    signals: dict[int, float] = field(default_factory=dict)  # sent by us or its launcher, and when
+    gone_at: float | None = None
+    status: int | None = None  # the exit code, or minus the signal's number
+    dump: str = ""  # faulthandler's output at a fatal signal
+
+    @property
+    def alive(self) -> bool:
+        return self.gone_at is None
+
+
+@dataclass
+class AttemptState:
+    number: int
+    plan: Plan
+    started: float
+    processes: dict[int, Process] = field(default_factory=dict)
+    ranks: dict[int, Process] = field(default_factory=dict)  # this node's, by global rank
+    root_pid: int | None = None  # the command itself
+    status: int | None = None  # the command's, once it has ended
+    first_step_at: float | None = None
+    fault_at: float | None = None  # when things began to go wrong, once they have
+    _recent: dict[str, deque[Event]] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int | None:
+        return max((rank.steps for rank in self.ranks.values()), default=None)
+
+    @property
+    def live_ranks(self) -> list[Process]:
+        return [rank for rank in self.ranks.values() if rank.alive]
+
+    def events(self, kind: str) -> list[Event]:
+        """The latest events of a kind, oldest first. Pulses are not kept: see `Process.pulse`."""
+        return list(self._recent.get(kind, ()))
+
+    def latest(self, kind: str) -> Event | None:
+        recent = self._recent.get(kind)
+        return recent[-1] if recent else None
+
+    def apply(self, event: Event) -> None:
+        kind = event["kind"]
+        if kind != "pulse":
+            self._recent.setdefault(kind, deque(maxlen=_KEPT_OF_EACH_KIND)).append(event)
+        if kind == "hello":
+            fields = (event["pid"], event["role"], event["parent"], event["executable"], event["at"], event["rank"])
+            self.processes[event["pid"]] = Process(*fields)
+        elif kind == "started":
+            self.root_pid = event["child"]
+        elif kind == "exited":
+            self.status = event["status"]
+            self._ended(event["child"], event["status"], event["at"])
+        elif kind == "child_exit":
+            self._ended(event["child"], event["status"], event["at"])
+        elif kind == "signal_sent" and event["target"] in self.processes:
+            self.processes[event["target"]].signals.setdefault(event["signal"], event["at"])
+        elif event.get("pid") in self.processes:
+            self._apply_to(self.processes[event["pid"]], event)
+
+    def _apply_to(self, process: Process, event: Event) -> None:
+        kind = event["kind"]
+        if kind == "pulse":
+            before = process.pulse.get("progress", {})
+            if any(count and count != before.get(name) for name, count in event["progress"].items()):
+                process.progress_at = event["at"]
+            process.pulse = event
+            process.steps = max(process.steps, event["progress"]["steps"])
+        elif kind == "rank":
+            self._identify(process, event)
+        elif kind == "first_step":
+            process.steps = max(process.steps, 1)
+            self.first_step_at = self.first_step_at or event["at"]
+        elif kind == "pause_expected":
+            process.pause_until = event["at"] + event["seconds"]
+        elif kind == "exception":
+            process.exception = event
+        elif kind == "exiting":
+            process.exiting = True
+        elif kind == "gone":
+            process.dump = event.get("dump", "")
+            self._ended(process.pid, event.get("status"), event["at"])
+            if process.role in ("worker", "other") and process.exception is None and not process.status:
+                del self.processes[process.pid]  # workers come and go with every epoch
+        if isinstance(event.get("steps"), int) and process.role == "rank":
+            process.steps = max(process.steps, event["steps"])
+
+    def _identify(self, process: Process, event: Event) -> None:
+        if process.rank is not None and self.ranks.get(process.rank) is process:
+            del self.ranks[process.rank]
+        process.role = "rank"
+        for name in ("rank", "local_rank", "world_size", "script", "arguments", "cwd", "variables"):
+            setattr(process, name, event[name])
+        self.ranks[event["rank"]] = process
+
+    def _ended(self, pid: int, status: int | None, at: float) -> None:
+        process = self.processes.get(pid)
+        if process is not None:
+            process.gone_at = min(at, process.gone_at or at)
+            process.status = status if status is not None else process.status
