@@ -1,0 +1,123 @@
+"""Splits a file into attempts, where a job was restarted or requeued and appended to the same log."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+from rankwatch.diagnose.logs.events import Event, Exit, Kind, Mark, Strength, Stretch, Symptom
+from rankwatch.diagnose.logs.faults import OUTSIDE, fault_of
+from rankwatch.diagnose.logs.signature import Depth
+
+_RESUMED = 5  # lines of progress after an end that mean a new attempt, not a flushed buffer
+_SAME_FAILURE_S = 3600  # another node can notice a failure as late as its collective times out
+
+
+def split(file: Stretch) -> list[Stretch]:
+    attempts: list[Stretch] = []
+    current = Stretch([], 0, file.progress_after, file.last_line)
+    ending: Event | None = None  # the latest sign that the current attempt is over
+    failed = False
+    for event, progress_ahead in zip(file.events, _progress_at_next_failure(file)):
+        if _begins_anew(event, ending, failed, progress_ahead):
+            boundary = ending.progress if ending else event.progress
+            current.progress_after, current.last_line = boundary, event.evidence.line or 0
+            attempts.append(current)
+            current = Stretch([], boundary, file.progress_after, file.last_line)
+            ending, failed = None, False
+        current.events.append(event)
+        if isinstance(event, Exit) or _from_scheduler(event):
+            ending = event
+        failed = failed or _is_failure(event)
+    attempts.append(current)
+    # torchrun prints its table only when it gives up, so progress after a failure without one is a restart.
+    restarted = _from_scheduler(ending) or (isinstance(ending, Exit) and ending.reporter == "torchrun")
+    if ending and restarted and file.progress_after - ending.progress >= _RESUMED:
+        current.progress_after = ending.progress
+        attempts.append(Stretch([], ending.progress, file.progress_after, file.last_line))
+    return _rejoin(attempts)
+
+
+def _is_failure(event: Event) -> bool:
+    return isinstance(event, Exit) or (isinstance(event, Symptom) and event.strength is Strength.CERTAIN)
+
+
+def _from_scheduler(event: Event | None) -> bool:
+    return isinstance(event, Symptom) and _is_failure(event) and fault_of(event).cause in OUTSIDE
+
+
+def _progress_at_next_failure(file: Stretch) -> list[int]:
+    ahead, progress = [], file.progress_after
+    for event in reversed(file.events):
+        if _is_failure(event):
+            progress = event.progress
+        ahead.append(progress)
+    return ahead[::-1]
+
+
+def _begins_anew(event: Event, ending: Event | None, failed: bool, progress_ahead: int) -> bool:
+    if not failed:
+        return False
+    if isinstance(event, Mark):
+        if event.kind in (Kind.LAUNCH, Kind.RESTART):
+            return True
+        if event.kind is Kind.START and progress_ahead - event.progress >= (1 if ending else _RESUMED):
+            return True
+        if event.kind not in (Kind.FINISH, Kind.CLOSED):
+            return False
+    if not ending or (isinstance(event, Exit) and event.reporter != "torchrun"):
+        return False
+    gave_up = isinstance(ending, Exit) and ending.reporter == "table"
+    return event.progress - ending.progress >= (2 if gave_up else _RESUMED)
+
+
+def _rejoin(attempts: list[Stretch]) -> list[Stretch]:
+    """Undo cuts that fell between the nodes of one attempt: one started late, or their logs were concatenated."""
+    joined = attempts[:1]
+    for attempt in attempts[1:]:
+        previous = joined[-1]
+        if _only_winds_down(attempt) or _another_node(previous, attempt):
+            previous.events += attempt.events
+            previous.progress_after, previous.last_line = attempt.progress_after, attempt.last_line
+        else:
+            joined.append(attempt)
+    return joined
+
+
+def _only_winds_down(attempt: Stretch) -> bool:
+    failures = [event for event in attempt.events if _is_failure(event)]
+    if not failures or failures[0].progress > attempt.progress_before:
+        return False
+    return all(
+        event.code > 0
+        if isinstance(event, Exit)
+        else isinstance(event, Symptom) and fault_of(event).depth is Depth.ECHO
+        for event in failures
+    )
+
+
+def _another_node(first: Stretch, second: Stretch) -> bool:
+    earlier, later = _table(first), _table(second)
+    if not earlier or not later:
+        return False
+    if {(entry.rank or 0) - (entry.local or 0) for entry in earlier} & {
+        (entry.rank or 0) - (entry.local or 0) for entry in later
+    }:
+        return False
+    try:
+        times = [datetime.strptime(entries[0].time or "", "%Y-%m-%d_%H:%M:%S") for entries in (earlier, later)]
+    except ValueError:
+        return False
+    apart = abs((times[1] - times[0]).total_seconds())
+    echoes = [
+        any(isinstance(event, Symptom) and _waited(event) for event in stretch.events) for stretch in (first, second)
+    ]
+    return apart <= (_SAME_FAILURE_S if any(echoes) else 30)
+
+
+def _waited(symptom: Symptom) -> bool:
+    fault = fault_of(symptom)
+    return _is_failure(symptom) and (fault.depth > Depth.FAULT or fault.cause == "collective_timeout")
+
+
+def _table(stretch: Stretch) -> list[Exit]:
+    return [event for event in stretch.events if isinstance(event, Exit) and event.reporter == "table"]

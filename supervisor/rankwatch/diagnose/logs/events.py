@@ -1,0 +1,103 @@
+"""What the parser finds in a log, and the reasoning works from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+from rankwatch.diagnose.logs.signature import Signature
+from rankwatch.model import Evidence, Frame
+
+
+class Origin(NamedTuple):
+    """Who printed a line, as far as its prefixes tell."""
+
+    rank: int | None = None  # global
+    local: int | None = None  # within its node
+    task: int | None = None  # srun's or MPI's; a rank only if it did not start a launcher
+    host: str | None = None
+
+
+class Strength(IntEnum):
+    HINT = 0  # can explain a failure, but healthy jobs print it too
+    LIKELY = 1  # an error that may have been caught; a failure if the job did not go on
+    CERTAIN = 2  # a process ended of it
+
+
+@dataclass(eq=False)
+class Event:
+    evidence: Evidence
+    origin: Origin
+    progress: int  # how many lines of training progress its file had shown before it
+
+
+class Hit(NamedTuple):
+    signature: Signature
+    evidence: Evidence
+
+
+@dataclass(eq=False)
+class Raised:
+    """One exception of a chain."""
+
+    name: str
+    evidence: Evidence
+    frame: Frame | None
+    traits: frozenset[str]
+    hits: list[Hit] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Symptom(Event):
+    """A traceback with its chain, or a single line that a signature knows."""
+
+    strength: Strength = Strength.HINT
+    chain: list[Raised] = field(default_factory=list)  # first raised first
+    hits: list[Hit] = field(default_factory=list)  # of a line outside any traceback
+    frame: Frame | None = None  # from faulthandler's dump
+    native: bool = False  # ends in a signal, not in exit status 1
+    count: int = 1
+
+
+@dataclass(eq=False)
+class Exit(Event):
+    """A launcher, scheduler or shell reports that a process failed. The origin is the reporter's."""
+
+    reporter: str = ""
+    code: int = 1  # negative: a signal
+    rank: int | None = None
+    local: int | None = None
+    task: int | None = None
+    pid: int | None = None
+    host: str | None = None
+    time: str | None = None
+
+
+class Kind(Enum):
+    LAUNCH = "a launcher started"
+    START = "a rank started or resumed"
+    RESTART = "torchrun restarts its ranks"
+    FINISH = "training finished"
+    CLOSED = "the launcher stopped the process with this pid"
+    WORLD = "the job has this many ranks"
+    NODES = "the job has several nodes"
+    CHECKPOINT = "a checkpoint is being read or written"
+
+
+@dataclass(eq=False)
+class Mark(Event):
+    """A fact about the job that is no failure."""
+
+    kind: Kind = Kind.START
+    number: int = 0
+
+
+@dataclass
+class Stretch:
+    """One file's part in one attempt."""
+
+    events: list[Event]
+    progress_before: int
+    progress_after: int
+    last_line: int

@@ -1,0 +1,127 @@
+"""What a log shows of the job's layout: which global rank a local rank, a task or a pid is."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from rankwatch.diagnose.logs.events import Event, Exit, Kind, Mark, Stretch
+
+_LAUNCHERS = ("torchrun", "table", "launcher", "spawn")
+
+
+@dataclass
+class Node:
+    """One torchrun agent, as its last words show it."""
+
+    first_rank: int | None = None
+    failed: dict[int, Exit] = field(default_factory=dict)  # by pid
+    stopped: set[int] = field(default_factory=set)  # pids that were still running
+
+    @property
+    def processes(self) -> int:
+        return len(self.stopped.union(self.failed))
+
+    @property
+    def size(self) -> int:
+        return max([self.processes, *((entry.local or 0) + 1 for entry in self.failed.values())])
+
+
+class Topology:
+    def __init__(self, stretches: list[Stretch]) -> None:
+        self._events = [event for stretch in stretches for event in stretch.events]
+        marks = [event for event in self._events if isinstance(event, Mark)]
+        self.exits = [event for event in self._events if isinstance(event, Exit)]
+        self.table = [entry for entry in self.exits if entry.reporter == "table" and entry.rank is not None]
+        self.stopped = {mark.number for mark in marks if mark.kind is Kind.CLOSED}
+        self.world = max((mark.number for mark in marks if mark.kind is Kind.WORLD), default=None)
+        self.has_launcher = (
+            bool(self.stopped)
+            or any(entry.reporter in _LAUNCHERS for entry in self.exits)
+            or any(mark.kind is Kind.LAUNCH and "JobEnvironment" not in mark.evidence.text for mark in marks)
+        )
+        # Who has shown how far its local ranks are from the global ones.
+        self._offsets: dict[tuple[str, int | None, str | None], set[int]] = defaultdict(set)
+        for event in self._events:
+            pair = (event.rank, event.local) if isinstance(event, Exit) else event.origin[:2]
+            if pair[0] is not None and pair[1] is not None:
+                self._offsets[_writer(event)].add(pair[0] - pair[1])
+        self._by_pid = {(_writer(entry), entry.pid): entry.rank for entry in self.table}
+        self.nodes = self._find_nodes()
+        tasks = {event.origin.task for event in self._events} | {entry.task for entry in self.exits}
+        self.several_nodes = (
+            any(mark.kind is Kind.NODES for mark in marks)
+            or any(offset for offsets in self._offsets.values() for offset in offsets)
+            or len({entry.host for entry in self.table}) > 1
+            or len({event.origin.host for event in self._events} - {None}) > 1
+            or (self.has_launcher and any(tasks))
+            or any(self.world and node.processes and self.world >= 2 * node.size > 2 for node in self.nodes)
+        )
+        self._tasks_shown_as_ranks = any(
+            (event.origin.task and event.origin.task == event.origin.rank) or "JobEnvironment" in event.evidence.text
+            for event in self._events
+        ) or (self.world is not None and self.world - 1 == max(task or 0 for task in {None, *tasks}))
+
+    def rank_of(self, event: Event) -> int | None:
+        """The global rank that an exit is about, or that printed any other event."""
+        if isinstance(event, Exit):
+            rank, local, task = event.rank, event.local, event.task
+            if rank is None and event.pid:
+                rank = self._by_pid.get((_writer(event), event.pid))
+            # SIGKILL is the one way for a launcher to end without a word, leaving its task to look like a rank.
+            if event.code == -9 and event.reporter == "srun" and not self._tasks_shown_as_ranks:
+                task = None
+        else:
+            rank, local, task, _ = event.origin
+        if rank is not None:
+            return rank
+        if local is not None:
+            return self._global(local, event)
+        return None if self.has_launcher else task
+
+    def hosts_of(self, ranks: list[int]) -> list[str]:
+        hosts = set()
+        for event in self._events:
+            host = event.host if isinstance(event, Exit) else event.origin.host
+            if host and self.rank_of(event) in ranks:
+                hosts.add(host)
+        for node in self.nodes:
+            if node.first_rank is not None and any(0 <= rank - node.first_rank < node.size for rank in ranks):
+                hosts.update(entry.host for entry in node.failed.values() if entry.host)
+        return sorted(hosts)
+
+    def _global(self, local: int, event: Event) -> int | None:
+        offsets = self._offsets.get(_writer(event))
+        if not offsets and event.origin.task is None and event.origin.host is None:
+            offsets = {offset for known in self._offsets.values() for offset in known}
+        if not offsets:
+            return None if self.several_nodes else local
+        if len(offsets) > 1:
+            offsets = {entry.rank - local for entry in self.table if entry.local == local and entry.rank is not None}
+        return local + min(offsets) if len(offsets) == 1 else None
+
+    def _find_nodes(self) -> list[Node]:
+        """An agent names the processes it stops, then the first that failed, then all that failed in its table."""
+        nodes: list[Node] = []
+        stopping: dict[object, set[int]] = defaultdict(set)
+        by_pid: dict[object, Node] = {}
+        tables: dict[object, list[Exit]] = defaultdict(list)
+        for event in self._events:
+            if isinstance(event, Mark) and event.kind is Kind.CLOSED:
+                stopping[_writer(event)].add(event.number)
+            elif isinstance(event, Exit) and event.reporter == "torchrun" and event.pid:
+                nodes.append(Node(None, {event.pid: event}, stopping.pop(_writer(event), set())))
+                by_pid[_writer(event), event.pid] = nodes[-1]
+        for entry in self.table:
+            tables[_writer(entry), entry.host].append(entry)
+        for entries in tables.values():
+            node = next((by_pid[key] for entry in entries if (key := (_writer(entry), entry.pid)) in by_pid), None)
+            if node is None:
+                nodes.append(node := Node())
+            node.first_rank = (entries[0].rank or 0) - (entries[0].local or 0)
+            node.failed.update({entry.pid or 0: entry for entry in entries})
+        return nodes
+
+
+def _writer(event: Event) -> tuple[str, int | None, str | None]:
+    return event.evidence.source, event.origin.task, event.origin.host
