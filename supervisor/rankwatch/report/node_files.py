@@ -21,6 +21,12 @@ def node_folders(run_dir: Path) -> list[Path]:
         return [run_dir]
 
 
+def run_folder_of(node_folder: Path) -> Path:
+    folder = node_folder.absolute()
+    is_other_node = folder.parent.name == "nodes" and (folder.parent.parent / "journal.jsonl").exists()
+    return folder.parent.parent if is_other_node else folder
+
+
 def read_json(path: Path) -> Json:
     """Empty if the file is missing or damaged: the live figures are never worth an error."""
     try:

@@ -1,0 +1,264 @@
+"""Keep the job's live figures where others can read them: status.json, series.json and the Prometheus file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections import Counter, deque
+from dataclasses import asdict
+from pathlib import Path
+
+from rankwatch.feature import Feature, Job
+from rankwatch.model import SCHEMA, Json
+from rankwatch.report.history import failed_attempts, is_requeued
+from rankwatch.report.liveness import HEARTBEAT, own_identity
+from rankwatch.report.node_files import SERIES_FILE, STATUS_FILE, read_json, run_folder_of
+from rankwatch.report.series import Checkpoint, Point, Series
+from rankwatch.watch.state import Event, Process
+
+_GPU_FIELDS = ("index", "name", "utilization", "memory_used", "memory_total", "power_w")
+_MOST_FINDINGS = 20
+_SAMPLE_LIFE = 60.0  # an older reading of GPUs or memory means that its source has gone quiet
+_METRICS_INTERVAL = 5.0
+_LAST_WRITE_WAIT = 2.0
+
+
+class LiveStatus(Feature):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._identity = own_identity()
+        self._series = Series.from_json(read_json(job.run_dir / SERIES_FILE))  # from before a requeue
+        self._series.host = job.host
+        self._state = "starting"
+        self._suspended = False
+        self._start_step = 0
+        self._rates: dict[int, StepRate] = {}
+        self._history: Json = {}
+        self._status_due = self._series_due = 0.0
+        self._heartbeat = _Heartbeat(job)
+
+    def attempt_started(self) -> None:
+        attempt = self.job.attempt
+        self._state = "starting"
+        self._start_step = self._series.begin_attempt(attempt.number, attempt.plan.checkpoint)
+        self._rates = {}
+        self._read_history()
+        self._write_status(time.monotonic())
+
+    def on_event(self, event: Event) -> None:
+        kind = event["kind"]
+        if kind == "pulse":
+            if event.get("role") == "rank":
+                if event["rank"] not in self._rates:
+                    self._rates[event["rank"]] = StepRate()
+                self._rates[event["rank"]].add(event["at"], event["progress"]["steps"])
+        elif kind == "checkpoint":
+            step = None if event.get("steps") is None else self._start_step + event["steps"]
+            self._series.add_checkpoint(Checkpoint(round(event["t"], 2), str(event["path"]), step))
+        elif kind in ("fault", "stop_requested"):
+            self._state = "stopping"
+            self._write_status(event["at"])
+        elif kind in ("suspended", "continued"):
+            self._suspended = kind == "suspended"
+            self._write_status(event["at"])
+        elif kind == "heartbeat_sample" and self._state != "ended":
+            self._write_status(event["at"])
+
+    def tick(self, now: float) -> None:
+        if self._state == "starting" and any(rank.progress_at for rank in self.job.attempt.ranks.values()):
+            self._state = "running"
+        self._sample(now)
+        if now >= self._status_due:
+            self._write_status(now)
+        if now >= self._series_due:
+            self._write_series(now)
+
+    def attempt_recorded(self) -> None:
+        attempts = self.job.report().attempts
+        self._state = "restarting" if attempts and attempts[-1].action == "restart" else "stopping"
+        self._sample(time.monotonic())
+        self._write_all()
+
+    def close(self) -> None:
+        self._state = "ended"
+        self._write_all()
+        self._heartbeat.stop()
+
+    def _write_all(self) -> None:
+        self._read_history()
+        self._write_status(time.monotonic())
+        self._write_series(time.monotonic())
+
+    def _read_history(self) -> None:
+        """Once an attempt rather than at each write: there may be thousands."""
+        report = self.job.report()
+        failed = failed_attempts(report)
+        starts = (attempt.started for attempt in report.attempts if attempt.started)
+        self._history = {
+            "started": next(starts, None) or self._history.get("started") or time.time(),
+            "requeued": self._state == "ended" and is_requeued(report),
+            "failures": dict(Counter(attempt.verdict.cause for attempt in failed)),
+            "last_failure": None,
+        }
+        if failed:
+            last, verdict = failed[-1], failed[-1].verdict
+            facts = {"cause": verdict.cause, "ranks": verdict.ranks, "summary": verdict.summary}
+            self._history["last_failure"] = {"attempt": last.number, "t": last.ended, **facts}
+
+    def _latest(self, kind: str, now: float) -> Event:
+        event = self.job.attempt.latest(kind)
+        return event if event and now - event["at"] < _SAMPLE_LIFE else {}
+
+    def _sample(self, now: float) -> None:
+        attempt, memory = self.job.attempt, self._latest("memory_sample", now)
+        gpus = self._latest("gpu_sample", now).get("gpus", ())
+        steps = {str(number): rank.steps for number, rank in attempt.ranks.items()}
+        busy = {str(gpu["index"]): gpu["utilization"] for gpu in gpus if gpu.get("utilization") is not None}
+        self._series.add(
+            Point(round(time.time(), 2), attempt.number, steps, busy, memory.get("used"), memory.get("limit"))
+        )
+
+    def _write_series(self, now: float) -> None:
+        # Less often as the points grow in number and in length: this file is the costly one.
+        self._series_due = now + min(120.0, max(5.0, len(self._series.points) * self._series.interval / 5))
+        self.job.write_file(SERIES_FILE, self._series.to_json())
+
+    def _write_status(self, now: float) -> None:
+        self._status_due = now + HEARTBEAT - 0.5  # ticks come a little early or late
+        attempt, report = self.job.attempt, self.job.report()
+        memory = self._latest("memory_sample", now)
+        gpus = self._latest("gpu_sample", now).get("gpus", ())
+        activities = self._latest("activity_sample", now).get("ranks", {})
+        status = {
+            "schema": SCHEMA,
+            "host": self.job.host,
+            "supervisor": self._identity,
+            "t": round(time.time(), 2),
+            "state": "suspended" if self._suspended else self._state,
+            "outcome": report.outcome,
+            **self._history,
+            "attempt": attempt.number,
+            "resumed_from": attempt.plan.checkpoint,
+            "start_step": self._start_step,
+            "checkpoint": asdict(self._series.checkpoints[-1]) if self._series.checkpoints else None,
+            "world_size": max((rank.world_size or 0 for rank in attempt.ranks.values()), default=0) or None,
+            "ranks": [
+                {
+                    "rank": number,
+                    **self._progress(number, rank, now),
+                    **_activity(rank, _of_rank(activities, number)),
+                    "gpus": [gpu["index"] for gpu in gpus if number in (gpu.get("ranks") or ())],
+                    "memory": _rank_memory(_of_rank(memory.get("ranks") or {}, number)),
+                }
+                for number, rank in sorted(attempt.ranks.items())
+            ],
+            "gpus": [{name: gpu.get(name) for name in _GPU_FIELDS} for gpu in gpus],
+            "memory": memory.get("used"),
+            "memory_limit": memory.get("limit"),
+            "findings": [
+                {"kind": finding.kind, "ranks": list(finding.ranks), "summary": finding.summary}
+                for finding in report.findings[-_MOST_FINDINGS:]
+            ],
+        }
+        self.job.write_file(STATUS_FILE, status)
+        self._heartbeat.publish(status)
+
+    def _progress(self, number: int, rank: Process, now: float) -> Json:
+        rate = self._rates.get(number) if rank.alive else None
+        since = None if rank.progress_at is None or not rank.alive else round(max(0.0, now - rank.progress_at), 1)
+        return {
+            "pid": rank.pid,
+            "step": self._start_step + rank.steps,
+            "steps_per_s": rate.at(now) if rate else None,
+            "since_progress_s": since,
+        }
+
+
+def _of_rank(by_rank: dict[int | str, Json], number: int) -> Json:
+    return by_rank.get(number) or by_rank.get(str(number)) or {}
+
+
+def _rank_memory(reading: Json) -> int | None:
+    return None if reading.get("own") is None else reading["own"] + (reading.get("workers") or 0)
+
+
+def _activity(rank: Process, seen: Json) -> Json:
+    if rank.alive:
+        doing = seen.get("doing") or ("training" if rank.steps else "starting")
+        return {"doing": doing, "detail": seen.get("detail") or ""}
+    if not rank.status:
+        return {"doing": "exited", "detail": ""}
+    return {"doing": "exited", "detail": f"signal {-rank.status}" if rank.status < 0 else f"status {rank.status}"}
+
+
+class StepRate:
+    """Steps a second, measured from one change of the count to another, so that slow steps get a steady figure."""
+
+    def __init__(self) -> None:
+        self._changes: deque[tuple[float, int]] = deque(maxlen=16)
+
+    def add(self, at: float, steps: int) -> None:
+        if steps > (self._changes[-1][1] if self._changes else 0):
+            self._changes.append((at, steps))
+
+    def at(self, now: float) -> float | None:
+        if len(self._changes) < 2:
+            return None
+        (began, first), (ended, last) = self._changes[0], self._changes[-1]
+        if ended <= began:
+            return None
+        usual_gap = (ended - began) / (len(self._changes) - 1)
+        if now - ended > max(5.0, 3 * usual_gap):
+            return 0.0
+        return float(f"{(last - first) / (ended - began):.4g}")
+
+
+class _Heartbeat:
+    """Shows that the supervisor lives while no tick comes, as between attempts, and writes the Prometheus file."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._status: Json = {}
+        self._published = time.monotonic()
+        self._metrics_due = 0.0
+        self._warned = False
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="rankwatch-heartbeat", daemon=True)
+        self._thread.start()
+
+    def publish(self, status: Json) -> None:
+        self._status, self._published = status, time.monotonic()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join(_LAST_WRITE_WAIT)
+
+    def _run(self) -> None:
+        while not self._stopped.wait(HEARTBEAT):
+            if time.monotonic() - self._published > HEARTBEAT + 0.5:
+                with contextlib.suppress(OSError):
+                    os.utime(self._job.run_dir / STATUS_FILE)
+                if self._status:
+                    self._job.emit("heartbeat_sample")
+            if time.monotonic() >= self._metrics_due:
+                self._metrics_due = time.monotonic() + _METRICS_INTERVAL
+                self._write_metrics()
+        self._write_metrics()
+
+    def _write_metrics(self) -> None:
+        setting = self._job.settings.prometheus_file
+        if not setting or not self._status:
+            return
+        from rankwatch.report.prometheus import metrics_text, write_metrics
+
+        run = run_folder_of(self._job.run_dir).name
+        path = Path(setting.replace("{host}", self._job.host).replace("{run}", run))
+        try:
+            write_metrics(path, metrics_text(self._status, run, time.time()))
+        except (OSError, ValueError) as error:
+            if not self._warned:
+                self._warned = True
+                reason = getattr(error, "strerror", None) or error
+                self._job.say(f"cannot write prometheus_file {path}: {reason}; the job goes on")

@@ -1,0 +1,166 @@
+"""Tell a command or a webhook when the job fails, recovers and finishes."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import sys
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable
+
+from rankwatch.feature import Feature, Job
+from rankwatch.model import SCHEMA, Attempt, Json, Report, Verdict
+from rankwatch.report.history import blame, counted, failed_attempts, has_failed, is_requeued
+from rankwatch.text import duration, printable, shorten
+from rankwatch.watch.state import Event
+
+if TYPE_CHECKING:
+    from rankwatch.report.receiver import Receiver
+
+EXIT_WAIT = 4.0
+
+_LONGEST_LINE = 500
+_NEXT = {"restart": "Restarting.", "requeue": "Going back to the queue.", "stop": "Not restarting."}
+_VARIABLES = ("event", "outcome", "cause", "ranks", "attempt", "action", "title", "text", "run_dir")
+
+
+class Notifier(Feature):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._stepped_in: int | None = None
+        self._command = self._webhook = None
+        if job.settings.notify_command:
+            program, *arguments = shlex.split(job.settings.notify_command)
+            self._command = self._receiver("notify_command", [os.path.expanduser(program), *arguments])
+        if job.settings.notify_webhook:
+            # -I, or this folder's html.py would hide the standard library's.
+            argv = [sys.executable, "-I", str(Path(__file__).with_name("webhook.py"))]
+            self._webhook = self._receiver(f"notify_webhook ({_server(job.settings.notify_webhook)})", argv)
+
+    def attempt_recorded(self) -> None:
+        if self._active:
+            report = self.job.report()
+            if report.attempts and has_failed(report.attempts[-1]):
+                self._send(failure_message(report, report.attempts[-1]))
+
+    def on_event(self, event: Event) -> None:
+        if event["kind"] == "first_step" and self._active and self._stepped_in != self.job.attempt.number:
+            attempt, report = self.job.attempt, self.job.report()
+            self._stepped_in = attempt.number
+            failed = failed_attempts(report)
+            if failed and failed[-1].number == attempt.number - 1:
+                self._send(recovery_message(report, failed[-1], attempt.plan.checkpoint, event["t"]))
+
+    def close(self) -> None:
+        if self._active and not is_requeued(report := self.job.report()):
+            self._send(finish_message(report))
+        deadline = time.monotonic() + EXIT_WAIT
+        for receiver in filter(None, (self._command, self._webhook)):
+            receiver.close(deadline)
+
+    @property
+    def _active(self) -> bool:
+        return bool(self._command or self._webhook) and not self.job.memory.get("cluster", {}).get("follower")
+
+    @cached_property
+    def _redact(self) -> Callable[[str], str]:
+        from rankwatch.redaction import Redactor
+
+        return Redactor(self.job.command.env, self.job.command.argv).text
+
+    def _receiver(self, name: str, argv: list[str]) -> Receiver:
+        from rankwatch.report.receiver import Receiver
+
+        def warn(reason: str) -> None:
+            self.job.say(f"{name} failed, which does not affect the job: {printable(self._redact(reason))[:300]}")
+
+        return Receiver(argv, warn)
+
+    def _send(self, message: Json) -> None:
+        run_dir = self.job.run_dir.absolute()
+        message = {"schema": SCHEMA, **message, "host": self.job.host, "run_dir": str(run_dir), "t": time.time()}
+        message["title"] = f"{_job_name(self.job, run_dir)}: {message['title']}"
+        # Secrets go before anything is cut short, or half of one would no longer be recognised.
+        message = _each_string(message, self._redact)
+        lines = [message["title"], *message.pop("lines"), f"{message['host']}:{message['run_dir']}"]
+        lines = [shorten(printable(line), _LONGEST_LINE) for line in lines if line]
+        message.update(title=lines[0], text="\n".join(lines))
+        if self._command:
+            self._command.send(json.dumps(message).encode() + b"\n", {**os.environ, **_variables(message)})
+        if self._webhook:
+            request = {"url": self.job.settings.notify_webhook, "body": slack_body(message)}
+            self._webhook.send(json.dumps(request).encode(), dict(os.environ))
+
+
+def failure_message(report: Report, attempt: Attempt) -> Json:
+    verdict = attempt.verdict
+    decision = attempt.reason[:1].upper() + attempt.reason[1:] or _NEXT.get(attempt.action, "")
+    lines = [verdict.summary, f"At {verdict.frame}" if verdict.frame else "", decision, *verdict.advice[:2]]
+    title = f"attempt {attempt.number} failed: {blame(verdict)}"
+    return _message("failure", report, verdict, attempt.number, attempt.action, title, lines)
+
+
+def recovery_message(report: Report, failed: Attempt, checkpoint: str | None, now: float) -> Json:
+    source = f"from {checkpoint}" if checkpoint else "without a checkpoint"
+    delay = f", {duration(max(0.0, now - failed.ended))} after attempt {failed.number} ended" if failed.ended else ""
+    lines = [f"Attempt {failed.number + 1} is training {source}{delay}."]
+    title = f"recovered from {blame(failed.verdict)}"
+    message = _message("recovery", report, failed.verdict, failed.number + 1, "none", title, lines)
+    return {**message, "resumed_from": checkpoint}
+
+
+def finish_message(report: Report) -> Json:
+    verdict, failures = report.verdict, len(failed_attempts(report))
+    if report.outcome == "succeeded":
+        title = "finished" + (f" after recovering from {counted(failures, 'failure')}" if failures else "")
+        lines = []
+    else:
+        title = f"{'ended' if report.outcome == 'unknown' else report.outcome}: {blame(verdict)}"
+        lines = [verdict.summary]
+    lines += [f"{finding.kind}: {finding.summary}" for finding in report.findings[-3:]]
+    number = report.attempts[-1].number if report.attempts else 1
+    return _message("finish", report, verdict, number, "none", title, lines)
+
+
+def _message(
+    event: str, report: Report, verdict: Verdict, attempt: int, action: str, title: str, lines: list[str]
+) -> Json:
+    facts = {"event": event, "outcome": report.outcome, "attempt": attempt, "action": action, "title": title}
+    return {**facts, **verdict.to_json(), "lines": lines}
+
+
+def slack_body(message: Json) -> Json:
+    """With these three escaped and `mrkdwn` off, a log's text can neither mention a channel nor disguise a link."""
+    text = message["text"].replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    facts = {name: message[name] for name in ("schema", "event", "outcome", "cause", "ranks", "attempt", "action")}
+    return {"text": text, "mrkdwn": False, "unfurl_links": False, "rankwatch": facts}
+
+
+def _variables(message: Json) -> dict[str, str]:
+    # Not RANKWATCH_*: those are settings, and the command may well run `rankwatch` itself.
+    values = {**message, "ranks": ",".join(map(str, message["ranks"]))}
+    return {f"RW_{name.upper()}": str(values[name]) for name in _VARIABLES}
+
+
+def _job_name(job: Job, run_dir: Path) -> str:
+    script = next((os.path.basename(rank.script) for rank in job.attempt.ranks.values() if rank.script), None)
+    slurm_id = job.command.env.get("SLURM_JOB_ID")
+    return (script or run_dir.name) + (f" (job {slurm_id})" if slurm_id else "")
+
+
+def _server(url: str) -> str:
+    """The only part of a webhook's address that is safe to print."""
+    host = re.match(r"https?://(?:[^/]*@)?([\w.-]*)", url)
+    return host.group(1) if host and "@" not in url[host.end() :] else "its server"
+
+
+def _each_string(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _each_string(item, change) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_each_string(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

@@ -1,0 +1,136 @@
+"""A node's figures over time, thinned so that a month takes no more room than ten minutes."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+
+from rankwatch.model import SCHEMA, Json
+
+MOST_POINTS = 300
+MOST_CHECKPOINTS = 300
+MOST_ATTEMPTS = 2000
+
+
+@dataclass(frozen=True)
+class Point:
+    """The samples of one interval: the last steps, the mean utilization and the peak of memory."""
+
+    t: float
+    attempt: int
+    steps: dict[str, int]  # in that attempt, by rank
+    gpus: dict[str, float]  # per cent, by index
+    memory: int | None
+    memory_limit: int | None
+    samples: int = 1
+
+    def joined(self, later: Point) -> Point:
+        samples = self.samples + later.samples
+        gpus = dict(self.gpus)
+        for index, value in later.gpus.items():
+            gpus[index] = (gpus.get(index, value) * self.samples + value * later.samples) / samples
+        stepped = later if later.steps else self  # an attempt that is still starting has no ranks yet
+        memory = max((point.memory for point in (self, later) if point.memory is not None), default=None)
+        limit = later.memory_limit or self.memory_limit
+        return Point(later.t, stepped.attempt, stepped.steps, gpus, memory, limit, samples)
+
+    def to_json(self) -> Json:
+        return {**vars(self), "gpus": {index: round(value, 1) for index, value in self.gpus.items()}}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    t: float
+    path: str
+    step: int | None
+
+
+class Series:
+    def __init__(self, host: str) -> None:
+        self.host = host
+        self.interval = 1.0
+        self.points: list[Point] = []
+        self.checkpoints: list[Checkpoint] = []
+        self.checkpoint_count = 0
+        self.start_steps: dict[int, int] = {}  # by attempt: the steps that its checkpoint already held
+
+    def add(self, point: Point) -> None:
+        self._append(point)
+        while len(self.points) > MOST_POINTS:
+            self.interval *= 2
+            finer, self.points = self.points, []
+            for earlier in finer:
+                self._append(earlier)
+
+    def _append(self, point: Point) -> None:
+        # A clock that was set back adds to the last point, so that time keeps its order.
+        if self.points and point.t // self.interval <= self.points[-1].t // self.interval:
+            last = self.points[-1]
+            self.points[-1] = last.joined(point if point.t >= last.t else replace(point, t=last.t))
+        else:
+            self.points.append(point)
+
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint_count += 1
+        self.checkpoints.append(checkpoint)
+        if len(self.checkpoints) > MOST_CHECKPOINTS:
+            # The newest all stay, because a restart looks up the step of the one that it resumes from.
+            older, newest = self.checkpoints[:-20], self.checkpoints[-20:]
+            spacing = 1.0
+            while len(kept := {saved.t // spacing: saved for saved in older}) > MOST_CHECKPOINTS * 2 // 3:
+                spacing *= 2
+            self.checkpoints = [*kept.values(), *newest]
+
+    def begin_attempt(self, number: int, resumed_from: str | None) -> int:
+        """Returns the step that it starts from: 0 unless its checkpoint was seen being saved."""
+        steps = (saved.step for saved in reversed(self.checkpoints) if saved.path == resumed_from)
+        start = next(steps, None) or 0
+        if start:
+            self.start_steps[number] = start
+        if len(self.start_steps) > MOST_ATTEMPTS:
+            plotted = {number, *(point.attempt for point in self.points)}
+            del self.start_steps[next(attempt for attempt in self.start_steps if attempt not in plotted)]
+        return start
+
+    def to_json(self) -> Json:
+        return {
+            "schema": SCHEMA,
+            "host": self.host,
+            "interval_s": self.interval,
+            "points": [point.to_json() for point in self.points],
+            "checkpoints": [asdict(checkpoint) for checkpoint in self.checkpoints],
+            "checkpoint_count": self.checkpoint_count,
+            "start_steps": {str(attempt): step for attempt, step in self.start_steps.items()},
+        }
+
+    @classmethod
+    def from_json(cls, data: Json) -> Series:
+        """Empty if `data` is not a series."""
+        series = cls(str(data.get("host", "")))
+        try:
+            series.interval = max(1.0, float(data["interval_s"]))
+            series.points = [_point(point) for point in data["points"]]
+            series.checkpoints = [
+                Checkpoint(float(saved["t"]), str(saved["path"]), _whole(saved["step"]))
+                for saved in data["checkpoints"]
+            ]
+            series.checkpoint_count = int(data["checkpoint_count"])
+            series.start_steps = {int(attempt): int(step) for attempt, step in data["start_steps"].items()}
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+            return cls(series.host)
+        return series
+
+
+def _point(data: Json) -> Point:
+    return Point(
+        t=float(data["t"]),
+        attempt=int(data["attempt"]),
+        steps={str(int(rank)): int(steps) for rank, steps in data["steps"].items()},
+        gpus={str(index): float(value) for index, value in data["gpus"].items()},
+        memory=_whole(data["memory"]),
+        memory_limit=_whole(data["memory_limit"]),
+        samples=max(1, int(data["samples"])),
+    )
+
+
+def _whole(value: float | None) -> int | None:
+    return None if value is None else int(value)
