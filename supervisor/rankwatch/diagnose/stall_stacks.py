@@ -1,0 +1,75 @@
+"""What a stack says that a rank is doing."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from rankwatch.diagnose.logs.frames import user_frame
+from rankwatch.diagnose.stall_views import Rows
+from rankwatch.model import Frame, frames_from_rows
+
+POINT_TO_POINT = ("send", "recv", "isend", "irecv", "batch_isend_irecv", "wait")
+# These may wait for other ranks, or may just compute.
+MAYBE_COLLECTIVE = ("backward", "DistributedDataParallel")
+
+_COLLECTIVE = re.compile(
+    r"(monitored_)?barrier|broadcast|all_reduce|reduce|gather|scatter|all_gather|reduce_scatter|all_to_all"
+    r"|i?send|i?recv|batch_isend_irecv"
+)
+_VARIANT = re.compile(r"^_|_(base|coalesced|into_tensor|tensor|single|multigpu)$")
+_DEBUGGER = re.compile(r"/(pdb|bdb|code)\.py$|/(ipdb|pudb|debugpy|_pydevd_bundle|web_pdb)/|pydevd\w*\.py$|/embed\.py$")
+_WAITS_FOR_GPU = re.compile(r"\.(item|cpu|cuda|tolist|to|nonzero)\(|synchronize|\b(float|int|bool)\(")
+_INNERMOST, _MOST_OF_THE_USERS = 8, 12
+
+
+def communication(stack: Rows) -> str:
+    """The operation in whose call the stack ends, or "" if it ends elsewhere."""
+    if not stack:
+        return ""
+    file, _, function, code = stack[-1]
+    if file.endswith("torch/distributed/distributed_c10d.py"):
+        name = _VARIANT.sub("", function)
+        return name if _COLLECTIVE.fullmatch(name) else ""
+    if "torch/autograd/" in file and function in ("backward", "_engine_run_backward"):
+        return "backward"
+    if file.endswith(("torch/nn/parallel/distributed.py", "torch/distributed/utils.py")):
+        return "DistributedDataParallel"
+    # A lock's or a process's `wait` would show a deeper frame of the standard library; torch's work has none.
+    return "wait" if ".wait()" in code and "os.wait" not in code else ""
+
+
+def waits_for_gpu(stack: Rows) -> bool:
+    """Whether the innermost line is one that blocks, spinning, until the GPU has caught up."""
+    if not stack:
+        return False
+    file, _, function, code = stack[-1]
+    return "torch/cuda/" in file or function == "synchronize" or bool(_WAITS_FOR_GPU.search(code))
+
+
+def is_leaving(stack: Rows) -> bool:
+    return any(row[2] == "destroy_process_group" for row in stack)
+
+
+def is_importing(stack: Rows) -> bool:
+    return any(row[0].startswith("<frozen importlib") for row in stack)
+
+
+def in_debugger(stack: Rows) -> bool:
+    return any(_DEBUGGER.search(row[0]) for row in stack)
+
+
+def trimmed(stack: Rows) -> Rows:
+    """The innermost frames, and the user's own above them."""
+    outer = [row for row in stack[:-_INNERMOST] if user_frame([Frame(*row)])]
+    return outer[-_MOST_OF_THE_USERS:] + stack[-_INNERMOST:]
+
+
+def own_frame(stack: Rows) -> Frame | None:
+    return user_frame(frames_from_rows(stack))
+
+
+def place(stack: Rows) -> str:
+    """`train.py:40 in evaluate`, or "" for an empty stack."""
+    frame = own_frame(stack) or (Frame(*stack[-1]) if stack else None)
+    return f"{os.path.basename(frame.file)}:{frame.line} in {frame.function}" if frame else ""

@@ -1,0 +1,60 @@
+"""One rank as the stall judge sees it. Views cross between nodes whose clocks differ, so they hold only ages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from rankwatch.model import Frame, Json, frames_from_rows
+
+Rows = list[list[Any]]  # [file, line, function, code], outermost first
+
+
+@dataclass
+class RankView:
+    rank: int
+    host: str = ""
+    world_size: int = 1
+    # "running", "stopped" (by a signal), "debugger", "exited" (its script ended well) or "failed"
+    state: str = "running"
+    state_for: float = 0.0  # seconds in that state
+    steps: int = 0
+    batches: int = 0
+    progressed: bool = False  # it has shown progress other than entering collectives
+    quiet: float = 0.0  # seconds since its last progress
+    still: float = 0.0  # seconds since its main thread last ran Python
+    idle: float = 0.0  # seconds since any sign of work
+    work: str = ""  # that sign, such as "using CPU"
+    hold: str = ""  # why it must not be ended now: "saving", "output" or "pause"
+    stack: Rows = field(default_factory=list)  # only while it is quiet
+    # By a key that all members share: backend, members, count (collectives entered), timeout, extended, and at times
+    # pending (the flight recorder's unfinished {number, op, sizes}), history and timed_out.
+    groups: dict[str, Json] = field(default_factory=dict)
+    joining: Json | None = None  # while it makes a group: timeout, extended, and for the first group its address
+    loading: bool = False  # waiting for its DataLoader
+    worker: Json | None = None  # the DataLoader worker that it waits for: pid, stack
+
+    @property
+    def live(self) -> bool:
+        return self.state not in ("exited", "failed")
+
+    @property
+    def frames(self) -> list[Frame]:
+        return frames_from_rows(self.stack)
+
+    def to_json(self) -> Json:
+        return dict(vars(self))
+
+    @classmethod
+    def from_json(cls, data: Json) -> RankView:
+        return cls(**{name: value for name, value in data.items() if name in cls.__dataclass_fields__})
+
+
+@lru_cache(maxsize=4096)
+def members_of(members: str) -> Sequence[int]:
+    """The ranks of a group, from the probe's `start:stop:step` or `0,3,4`."""
+    if ":" in members:
+        return range(*map(int, members.split(":")))
+    return tuple(map(int, members.split(",")))

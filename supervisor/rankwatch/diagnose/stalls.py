@@ -1,0 +1,279 @@
+"""Judge a stall from the views of all ranks. A false kill costs more than a late one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.diagnose import stall_verdicts as words
+from rankwatch.diagnose.collectives import Wait, WaitGraph, deadlock, past_mismatch, recorded_mismatch, wait_graph
+from rankwatch.diagnose.stall_stacks import is_importing, is_leaving, place
+from rankwatch.diagnose.stall_views import RankView
+from rankwatch.model import Finding, Verdict
+from rankwatch.text import duration, name_ranks
+
+SETTLED = 4.0  # seconds for which something that cannot end by itself must have been so
+RECENT = 3.0  # a rank that showed work this recently is working
+_LONGEST_BREATHER = 60.0  # past the script's deadline, a rank that has been working may idle this long
+_RETURN_FACTOR = 4
+_NOTICE_AFTER = 30.0
+_LONE_NOTICE_AFTER = 120.0
+_NO_SIGNAL_AFTER = 300.0
+_LONE_AUTO = 1800.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    hang_timeout: float | str = "auto"  # or "off"
+    startup_timeout: float | str = "off"
+    max_pause: float = 14400.0
+    longest_pause: float = 0.0  # that the job came back from
+    unsaved_work: float = 0.0  # seconds of progress since the last checkpoint
+    hangs: Mapping[str, int] = field(default_factory=dict)  # how many attempts each place has ended
+
+    def patience(self, others_wait: bool, where: str = "", own_timeout: float | None = None) -> float:
+        """How long a stall with no sign of work may last."""
+        if self.hang_timeout == "off":
+            return math.inf
+        if not isinstance(self.hang_timeout, str):
+            seconds = self.hang_timeout
+        elif others_wait:
+            seconds = min(max(3 * self.longest_pause, self.unsaved_work, 60.0), 300.0)
+        else:
+            seconds = _LONE_AUTO
+        longer = seconds * float(_RETURN_FACTOR ** min(self.hangs.get(where, 0), 16))
+        return max(seconds, min(longer, own_timeout or self.max_pause))
+
+    def notice_after(self, at_most: float) -> float:
+        return at_most if isinstance(self.hang_timeout, str) else min(at_most, max(self.hang_timeout, 10.0))
+
+
+@dataclass
+class Notice:
+    key: str  # a notice is given once for each key
+    text: str
+    finding: Finding | None = None  # recorded in place of printing the text
+    with_stacks: bool = False
+
+
+@dataclass
+class Judgement:
+    graph: WaitGraph
+    verdict: Verdict | None = None
+    age: float = 0.0  # seconds since the verdict's first sign
+    notice: Notice | None = None
+
+
+def judge(views: Sequence[RankView], limits: Limits) -> Judgement:
+    judgement = Judgement(wait_graph(views))
+    if views:
+        _Judge(judgement, limits).run()
+    return judgement
+
+
+def has_progressed(views: Sequence[RankView]) -> bool:
+    """A collective is progress only once every rank has come as far as one."""
+    entered = (any(group["count"] for group in view.groups.values()) for view in views)
+    return any(view.progressed for view in views) or (bool(views) and all(entered))
+
+
+def is_working(view: RankView, within: float = RECENT) -> bool:
+    return view.state == "running" and (bool(view.hold) or view.idle < within)
+
+
+def hang_place(verdict: Verdict) -> str:
+    return f"{verdict.frame.file}:{verdict.frame.line}" if verdict.frame else ""
+
+
+class _Judge:
+    def __init__(self, judgement: Judgement, limits: Limits) -> None:
+        self.judgement = judgement
+        self.limits = limits
+        self.graph = graph = judgement.graph
+        self.views = list(graph.views.values())
+        self.free = graph.free
+        self.roots = [graph.views[rank] for rank in graph.roots]
+        self.waited = graph.waits[0].seconds if graph.waits else 0.0
+
+    def run(self) -> None:
+        if any(view.state == "failed" for view in self.views):
+            return  # that failure is the cause, and has its own verdict
+        for rule in (self._leave_alone, self._hopeless, self._deadline, self._starting, self._waiting, self._alone):
+            if rule():
+                break
+        # A save may finish first, and whoever reads the output may come back.
+        if any(view.hold in ("saving", "output") and view.state == "running" for view in self.free):
+            self.judgement.verdict = None
+
+    def _end(self, verdict: Verdict, age: float) -> bool:
+        self.judgement.verdict, self.judgement.age = verdict, age
+        return True
+
+    def _tell(self, key: str, text: str, with_stacks: bool = False) -> bool:
+        self.judgement.notice = self.judgement.notice or Notice(key, text, with_stacks=with_stacks)
+        return True
+
+    def _leave_alone(self) -> bool:
+        live = [view for view in self.views if view.live]
+        debugged = [view for view in live if view.state == "debugger"]
+        if debugged:
+            if min(view.quiet for view in debugged) >= SETTLED:
+                ranks = name_ranks((view.rank for view in debugged), capital=True)
+                self._tell("debugger", f"{ranks}: in a debugger. No stall will end the job meanwhile.")
+            return True
+        if live and all(view.state == "stopped" for view in live):
+            if min(view.state_for for view in live) >= RECENT:
+                self._tell("suspended", "All ranks are suspended. The job is left alone until they continue.")
+            return True
+        return not live
+
+    def _hopeless(self) -> bool:
+        graph = self.graph
+        mismatch = past_mismatch(self.views) or recorded_mismatch(graph, RECENT) or deadlock(graph, SETTLED)
+        if mismatch:
+            # Views that are still to come may show which side is the minority.
+            unseen = mismatch.group_size > sum(map(len, mismatch.camps.values()))
+            if unseen and not mismatch.culprits and not mismatch.ran_on and self.waited < 2 * SETTLED:
+                return True
+            return self._end(words.mismatched(graph, mismatch), self.waited)
+        if self.waited < SETTLED:
+            return False
+        left = [
+            view.rank
+            for view in self.roots
+            if (view.state == "exited" and view.state_for >= SETTLED)
+            or (view.still >= SETTLED and is_leaving(view.stack))
+        ]
+        if left:
+            return self._end(words.exited_early(graph, left), self.waited)
+        halted = [view.rank for view in self.roots if view.state == "stopped" and view.state_for >= SETTLED]
+        if halted and self.limits.hang_timeout != "off":
+            return self._end(words.stopped(graph, halted), self.waited)
+        return False
+
+    def _deadline(self) -> bool:
+        """The script's own timeout, which torch no longer enforces where the probe has extended it."""
+        for wait in self.graph.waits:
+            if wait.group and self.graph.views[wait.rank].groups[wait.group].get("timed_out"):
+                return self._end(words.timed_out(self.graph, wait, self._late_rank_works(wait)), wait.seconds)
+        # Where torch has the real timeout, it gets to fire first: the script may mean to catch that.
+        overdue = (w for w in self.graph.waits if w.timeout and w.seconds >= w.timeout + (0 if w.extended else SETTLED))
+        late = next(overdue, None)
+        if late is None or late.timeout is None:
+            return False
+        if late.op == "init_process_group":
+            return late.extended and self._end(words.never_met(self.graph), late.seconds)
+        if self._late_rank_works(late):
+            if late.extended and late.seconds < self.limits.max_pause:
+                self._tell_of_extension(late, late.timeout)
+            return False
+        # It takes a few seconds to know that a rank is idle, and for other nodes' views to come.
+        if late.seconds < (2 * SETTLED if self.graph.unheard else SETTLED):
+            return False
+        reason = f", past the script's timeout of {duration(late.timeout)}"
+        return self._end(words.timed_out(self.graph, late, False, reason), late.seconds)
+
+    def _late_rank_works(self, wait: Wait) -> bool:
+        breather = min(max(wait.timeout or 0, RECENT), _LONGEST_BREATHER)
+        # With no rank missing, the collective itself may be at work, moving data.
+        return any(
+            is_working(view, min(breather, max(RECENT, wait.seconds - RECENT))) for view in self.roots or self.views
+        )
+
+    def _tell_of_extension(self, wait: Wait, timeout: float) -> None:
+        working = [view for view in self.roots if is_working(view)]
+        if not working or wait.seconds < SETTLED:
+            return
+        summary = (
+            f"{words.waiting(self.graph)}, past the script's timeout of {duration(timeout)}. "
+            f"Rank {working[0].rank} is {words.doing(working[0], True)}, so the timeout is extended, "
+            f"up to {duration(self.limits.max_pause)}."
+        )
+        finding = Finding("collective_timeout", self.graph.roots, summary)
+        self.judgement.notice = Notice(f"extended {wait.group}", summary, finding)
+
+    def _starting(self) -> bool:
+        if has_progressed(self.views):
+            return False
+        graph, limits = self.graph, self.limits
+        seconds = max(view.quiet for view in self.views if view.live)
+        meeting = any(wait.op == "init_process_group" for wait in graph.waits)
+        paused = any(view.hold for view in self.views)
+        if not isinstance(limits.startup_timeout, str) and seconds >= limits.startup_timeout and not paused:
+            return self._end(words.never_met(graph) if meeting else words.never_started(graph, seconds), seconds)
+        if meeting:
+            if self.waited >= limits.notice_after(_NOTICE_AFTER / 2):
+                self._tell(f"rendezvous {_stage(self.waited)}", words.rendezvous(graph))
+        elif seconds >= limits.notice_after(_NOTICE_AFTER):
+            lines = "\n".join(words.whereabouts(graph))
+            importing = any(is_importing(view.stack) for view in self.views)
+            if seconds >= limits.notice_after(_NO_SIGNAL_AFTER) and not graph.waits and not importing:
+                self.judgement.notice = no_signal(seconds, lines)
+            else:
+                self._tell(f"starting {_stage(seconds)}", f"No progress yet, after {duration(seconds)}.\n{lines}")
+        return True
+
+    def _waiting(self) -> bool:
+        graph = self.graph
+        if not graph.waits:
+            return False
+        longest = graph.waits[0]
+        if self.waited >= max(self.limits.max_pause, longest.timeout or 0):
+            if not any(view.hold == "pause" for view in self.views):
+                reason = ", the most that max_pause allows"
+                verdict = words.timed_out(graph, longest, any(map(is_working, self.roots)), reason)
+                verdict.details["max_pause_reached"] = True
+                return self._end(verdict, self.waited)
+            return True
+        # An idle rank may be waiting, outside any collective, for one that works.
+        witnesses = self.free if self.roots else [view for view in self.views if view.live]
+        idle = min([self.waited, *(0.0 if view.hold else view.idle for view in witnesses)])
+        if idle < min(RECENT, self.limits.patience(True)) or self.waited < RECENT:
+            late = next((view for view in self.roots if is_working(view)), None)
+            if late and self.waited >= self.limits.notice_after(_NOTICE_AFTER):
+                text = f"{words.waiting(graph)} for rank {late.rank}, which is {words.doing(late, True)}."
+                self._tell(f"working {place(graph.views[longest.rank].stack)}", f"{text} It is left to run.")
+            return True
+        culprits = [view.rank for view in self.roots if view.live]
+        verdict = words.stuck(graph, culprits) if culprits else words.all_waiting(graph)
+        return self._act_or_warn(verdict, idle, self.limits.patience(True, hang_place(verdict), longest.timeout))
+
+    def _alone(self) -> bool:
+        """Nobody waits in a collective."""
+        idle = min(0.0 if view.hold else view.idle for view in self.free)
+        if idle < min(RECENT, self.limits.patience(False)):
+            return True
+        stopped = [view.rank for view in self.free if view.state == "stopped"]
+        verdict = words.stuck(self.graph, stopped or [view.rank for view in self.free])
+        verdict.confidence = "medium"
+        timeouts = [group.get("timeout") or 0 for group in self.free[0].groups.values()]
+        patience = self.limits.patience(False, hang_place(verdict), max(timeouts, default=None))
+        return self._act_or_warn(verdict, idle, patience)
+
+    def _act_or_warn(self, verdict: Verdict, idle: float, patience: float) -> bool:
+        graph = self.graph
+        if idle >= patience and not graph.unheard:
+            return self._end(verdict, max(idle, self.waited))
+        if idle < min(patience / 2, _NOTICE_AFTER if graph.waits else _LONE_NOTICE_AFTER):
+            return True
+        if graph.unheard:
+            outlook = f"Nothing is known of {name_ranks(graph.unheard)}, so the job is left to run."
+        elif patience == math.inf:
+            outlook = "hang_timeout is off, so the job is left to run."
+        else:
+            outlook = f"The attempt ends if this lasts {duration(patience)}."
+        lines = [f"No sign of work for {duration(idle)}. {outlook}", *words.whereabouts(graph)]
+        return self._tell(f"idle {hang_place(verdict)}", "\n".join(lines), with_stacks=True)
+
+
+def no_signal(seconds: float, where: str = "") -> Notice:
+    summary = f"No collective, optimizer step, batch or save in {duration(seconds)}: a hang cannot be told from work."
+    advice = ["Call rankwatch.heartbeat() in the main loop, or set startup_timeout."]
+    summary += "".join(f" {line[0].upper()}{line[1:]}." for line in where.splitlines())
+    return Notice("no signal", summary, Finding("no_progress_signal", [], summary, advice))
+
+
+def _stage(seconds: float) -> int:
+    """Rises at 1 minute, 4, 16 and so on, for a notice that is repeated ever more seldom."""
+    return int(math.log(max(seconds / 15, 1), 4))

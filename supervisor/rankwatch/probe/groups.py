@@ -1,0 +1,250 @@
+"""Process groups: who this rank is, how many collectives it has entered, and where it is once progress stops."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import time
+import weakref
+
+from . import c10d, crashes, hooks, link, rank, recorder, stacks, state, timeouts
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any, Callable
+
+# Seconds without progress before the pulse carries a stack, and before the flight recorder is read.
+_STACK_AFTER = 0.5
+_RECORDER_AFTER = 1.5
+
+
+class _Group:
+    """What does not change about a group. It holds no reference to it, so the script can still destroy it."""
+
+    def __init__(self, group: Any, name: str, members: list[int]) -> None:
+        self.name = name
+        self.ranks = _compact(members)
+        self.backends = c10d.backends_of(group)
+        self.start = 0
+        self.announced: dict[str, Any] | None = None
+
+    def key(self, backend: str) -> str:
+        return f"{self.name}/{backend}/{self.ranks.partition(':')[0].partition(',')[0]}"
+
+
+_known: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
+_counts: dict[str, int] = {}
+_collectives = 0
+_joining: dict[str, Any] | None = None
+_creating = 0
+_last_progress: tuple[object, float] = (None, 0.0)
+# Python ends a thread that wants the GIL during shutdown, and inside a torch call that aborts the process.
+_reading = _thread.RLock()
+_closed = False
+
+
+def install() -> None:
+    state.pulse_readers.append(_read)
+    atexit.register(_close)
+    os.register_at_fork(after_in_child=_forget_in_child)
+    hooks.when_imported(c10d.MODULE, _watch_groups)
+
+
+def _watch_groups(module: ModuleType) -> None:
+    c10d.wrap_function("init_process_group", lambda original: _creating_group(original, _begin_joining))
+    c10d.wrap_function("new_group", lambda original: _creating_group(original, None))
+    c10d.wrap_function("destroy_process_group", _counting_first)
+    crashes.describers.append(_describe_exception)
+    hooks.attempt(timeouts.install)
+    recorder.install()
+
+
+def _close() -> None:
+    global _closed
+    _closed = True
+    if _reading.acquire(timeout=5):
+        _reading.release()
+
+
+def _forget_in_child() -> None:
+    global _reading
+    _reading = _thread.RLock()
+
+
+def _creating_group(original: Callable[..., Any], begin: Callable[..., None] | None) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        global _joining, _creating
+        if begin is not None:
+            hooks.attempt(begin, original, args, kwargs)
+        _creating += 1
+        try:
+            group = original(*args, **kwargs)
+            hooks.attempt(_created, c10d.default_group() if begin else group, begin is not None)
+            return group
+        except BaseException as error:
+            hooks.hide_own_frame(error)
+            raise
+        finally:
+            _creating -= 1
+            _joining = None
+
+    return wrapper
+
+
+def _begin_joining(original: Any, args: Any, kwargs: Any) -> None:
+    """Become a rank before the rendezvous, so that one which never ends is seen."""
+    global _joining
+    import inspect
+
+    try:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+    except TypeError:
+        return
+    number, size = given.get("rank"), given.get("world_size")
+    known = isinstance(number, int) and isinstance(size, int) and 0 <= number < size
+    rank.become_rank(*((number, size) if known else ()))
+    address = str(given.get("init_method") or "env://").partition("?")[0]
+    if given.get("store") is not None:
+        address = "the script's own store"
+    elif address == "env://":
+        address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    _joining = {"address": address.replace("tcp://", "")}
+
+
+def _created(group: Any, is_default: bool) -> None:
+    if not hasattr(group, "rank"):
+        return
+    if is_default:
+        rank.become_rank(group.rank(), group.size())
+    with _reading:
+        known = None if group in _known else _look_up(group)
+        if known is not None and len(known.backends) == 1:
+            known.start = c10d.sequence_number(group, None) or 0  # torch 1.13 starts at a random number
+
+
+def _counting_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if state.role == "rank":
+            hooks.attempt(rank.send_pulse)  # the last chance to say how far this rank came
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def _compact(members: list[int]) -> str:
+    """`start:stop:step` where that fits, else the numbers with commas."""
+    step = members[1] - members[0] if len(members) > 1 else 1
+    if members == list(range(members[0], members[-1] + 1, step)):
+        return f"{members[0]}:{members[-1] + 1}:{step}"
+    return ",".join(map(str, members))
+
+
+def _look_up(group: Any) -> _Group | None:
+    if group not in _known:
+        name, members = c10d.name_of(group), c10d.members_of(group)
+        if name is None or members is None:
+            return None
+        _known[group] = _Group(group, name, members)
+    return _known[group]
+
+
+def _read(pulse: dict[str, Any]) -> None:
+    global _last_progress
+    with _reading:
+        if _closed and not _on_main_thread():
+            pulse["progress"]["collectives"] = _collectives
+            return
+        now = time.monotonic()
+        live = _count(pulse)
+        progress = dict(pulse["progress"])
+        if progress != _last_progress[0]:
+            _last_progress = (progress, now)
+        quiet = now - _last_progress[1]
+        if quiet >= _STACK_AFTER and not _on_main_thread():
+            pulse["quiet"] = _whereabouts()
+        if quiet >= _RECORDER_AFTER:
+            _add_pending(pulse, live)
+        if any("nccl" in known.backends for _, known in live):
+            _add_nccl(pulse, live, now)
+
+
+def _on_main_thread() -> bool:
+    return _thread.get_native_id() == os.getpid()
+
+
+def _count(pulse: dict[str, Any]) -> list[tuple[Any, _Group]]:
+    global _collectives
+    live = []
+    counts = {}
+    for group in c10d.groups() if c10d.is_loaded() else ():
+        known = _known.get(group) if _creating else _look_up(group)
+        if known is None:
+            continue
+        live.append((group, known))
+        _announce(group, known)
+        for backend, device in known.backends.items():
+            key, number = known.key(backend), c10d.sequence_number(group, device)
+            if number is not None:
+                counts[key] = number - known.start
+                _collectives += max(0, counts[key] - _counts.get(key, 0))
+    _counts.update(counts)
+    pulse["progress"]["collectives"] = _collectives
+    pulse["groups"] = counts
+    pulse["counted_at"] = time.monotonic()
+    return live
+
+
+def _announce(group: Any, known: _Group) -> None:
+    deadline = timeouts.deadline_of(group)
+    if known.announced is None or known.announced != deadline:
+        known.announced = deadline
+        for backend in known.backends:
+            link.emit("group_sample", key=known.key(backend), backend=backend, members=known.ranks, **deadline)
+
+
+def _whereabouts() -> dict[str, Any]:
+    from . import liveness
+
+    found = {
+        "stack": stacks.main_stack(),
+        "ran": hooks.attempt(liveness.interpreter_ran),
+        "network": hooks.attempt(liveness.network_bytes),
+        "thread": _thread.get_native_id(),
+        "cuda": c10d.uses_cuda(),
+    }
+    if _creating:
+        connecting = timeouts.connecting or {}
+        # Neither extending nor tuning applies to the rendezvous.
+        timeout = connecting.get("own" if _joining else "timeout")
+        extended = connecting.get("extended") or timeout != connecting.get("timeout")
+        found["joining"] = {**(_joining or {}), "timeout": timeout, "extended": bool(extended)}
+    return found
+
+
+def _add_pending(pulse: dict[str, Any], live: list[tuple[Any, _Group]]) -> None:
+    """`pending` has a key for each group that a flight recorder covers."""
+    pulse["pending"] = {}
+    for backend in {backend for _, known in live for backend in known.backends}:
+        by_name = recorder.pending(backend, _collectives)
+        for _, known in live:
+            if by_name is not None and backend in known.backends:
+                pulse["pending"][known.key(backend)] = by_name.get(known.name, [])
+
+
+def _add_nccl(pulse: dict[str, Any], live: list[tuple[Any, _Group]], now: float) -> None:
+    groups = [(group, known) for group, known in live if "nccl" in known.backends]
+    pulse["timed_out"] = [known.key("nccl") for group, known in groups if c10d.watchdog_fired(group)]
+    by_name = recorder.history_if_due(now)
+    pulse["history"] = {known.key("nccl"): by_name[known.name] for _, known in groups if known.name in by_name}
+
+
+def _describe_exception(error: BaseException, fields: dict[str, Any]) -> None:
+    """A mismatch can end the ranks between two pulses, so the exception brings their last operations along."""
+    if state.role != "rank" or not isinstance(error, RuntimeError):
+        return
+    with _reading:
+        groups = [known for known in _known.values() if "gloo" in known.backends]
+        by_name = recorder.latest("gloo") if groups else {}
+        fields["operations"] = {known.key("gloo"): by_name[known.name] for known in groups if known.name in by_name}

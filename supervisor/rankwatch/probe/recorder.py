@@ -1,0 +1,138 @@
+"""What the flight recorder says of this rank's collectives, read seldom enough to cost the script nothing."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from . import c10d, hooks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any, Callable
+
+_MOST_PENDING = 8
+_LONGEST_HISTORY = 2000
+_HISTORY_SHARE = 0.001  # of this rank's time
+
+_FAMILIES = (
+    ("barrier", "barrier"),
+    ("sparse", "sparse_all_reduce"),
+    ("allreduce", "all_reduce"),
+    ("allgather", "all_gather"),
+    ("reducescatter", "reduce_scatter"),
+    ("alltoall", "all_to_all"),
+    ("broadcast", "broadcast"),
+)
+# The ranks of other operations may honestly bring different amounts.
+_EQUAL_INPUTS = ("all_reduce", "broadcast", "reduce", "all_gather", "_allgather_base", "_reduce_scatter_base")
+
+_capturing = False
+_pending: dict[str, tuple[object, dict[str, list[dict[str, Any]]]]] = {}
+_history_due = 0.0
+
+
+def install() -> None:
+    hooks.when_imported("torch.cuda.graphs", _watch_captures)
+
+
+def _watch_captures(graphs: ModuleType) -> None:
+    """Reading NCCL's entries queries CUDA events, which would ruin a graph that another thread is capturing."""
+
+    def marking(during: bool) -> Callable[[Any], Any]:
+        def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                global _capturing
+                _capturing = True
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    _capturing = during
+
+            return wrapper
+
+        return make_wrapper
+
+    hooks.wrap(graphs.CUDAGraph, "capture_begin", marking(True))
+    hooks.wrap(graphs.CUDAGraph, "capture_end", marking(False))
+
+
+def operation(entry: dict[str, Any]) -> dict[str, Any]:
+    """An entry as `{number, op, sizes}`. `sizes` is text such as "Float[12]", or empty where ranks may differ."""
+    title = str(entry.get("profiling_name", "")).partition(":")[2]
+    name = title.partition(" ")[0]
+    if entry.get("is_p2p") or name in ("send", "recv"):
+        return {"number": None, "op": name if name != "coalesced" else "batch_isend_irecv", "sizes": ""}
+    op = next((family for word, family in _FAMILIES if word in name.replace("_", "")), name.strip("_"))
+    sizes = ""
+    if name in _EQUAL_INPUTS and entry.get("input_sizes"):
+        kind = (entry.get("input_dtypes") or [""])[0]
+        sizes = f"{kind}[{sum(math.prod(shape) for shape in entry['input_sizes'])}]"
+    return {"number": entry.get("collective_seq_id"), "op": op, "sizes": sizes}
+
+
+def _by_group(entries: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    found: dict[str, list[dict[str, Any]]] = {}
+    for entry in entries:
+        found.setdefault(str((entry.get("process_group") or [""])[0]), []).append(entry)
+    return found
+
+
+def pending(backend: str, position: object) -> dict[str, list[dict[str, Any]]] | None:
+    """The unfinished operations by group name, oldest first; None without a recorder.
+
+    The entries are read only if the status shows any, and once for each `position` of the sequence numbers.
+    """
+    status = c10d.recorder_status(backend)
+    if not status or _capturing:
+        return None
+    if all(enqueued == completed for enqueued, completed in status):
+        return {}
+    if backend not in _pending or _pending[backend][0] != (position, status):
+        groups = _by_group(c10d.unfinished_entries(backend))
+        operations = {name: [operation(entry) for entry in found[:_MOST_PENDING]] for name, found in groups.items()}
+        _pending[backend] = ((position, status), operations)
+    return _pending[backend][1]
+
+
+def latest(backend: str) -> dict[str, list[dict[str, Any]]]:
+    """The last few operations by group name, finished or not."""
+    groups = {} if _capturing else _by_group(c10d.latest_entries(backend, 32))
+    return {name: [operation(entry) for entry in found] for name, found in groups.items()}
+
+
+def history_if_due(now: float) -> dict[str, dict[str, Any]]:
+    """NCCL can run on after a mismatch, so its past operations are compared too. gloo never does."""
+    global _history_due
+    if now < _history_due or _capturing:
+        return {}
+    began = time.thread_time()
+    groups = _by_group(c10d.latest_entries("nccl", _LONGEST_HISTORY))
+    histories = {name: history(entries) for name, entries in groups.items()}
+    # A power of two on the node's clock, so that its ranks read the same stretch.
+    interval = 2 ** math.ceil(math.log2(max(2.0, (time.thread_time() - began) / _HISTORY_SHARE)))
+    _history_due = (now // interval + 1) * interval
+    return {name: found for name, found in histories.items() if found}
+
+
+def history(entries: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """One group's last unbroken run of operations: `order` indexes `kinds`, starting at number `first`."""
+    operations = [operation(entry) for entry in entries]
+    # Some releases let batched sends advance the number, on the ranks that take part only.
+    if any(entry.get("p2p_seq_id") for entry in entries) or any(found["number"] is None for found in operations):
+        return None
+    by_number: dict[int, tuple[str, str]] = {}
+    for found in operations:
+        coalesced = found["number"] in by_number or found["op"] == "coalesced"
+        by_number[found["number"]] = ("", "") if coalesced else (found["op"], found["sizes"])
+    if min(by_number) > 1:
+        del by_number[min(by_number)]  # the ring buffer may have cut a coalesced operation in two
+    if not by_number:
+        return None
+    first = last = max(by_number)
+    while first - 1 in by_number:
+        first -= 1
+    kinds: dict[tuple[str, str], int] = {}
+    order = [kinds.setdefault(by_number[number], len(kinds)) for number in range(first, last + 1)]
+    return {"first": first, "order": order, "kinds": [list(kind) for kind in kinds]}

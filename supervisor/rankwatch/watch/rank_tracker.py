@@ -1,0 +1,193 @@
+"""Follow one rank of this node from tick to tick, and sum it up as a view."""
+
+from __future__ import annotations
+
+import linecache
+
+from rankwatch.diagnose import stall_stacks
+from rankwatch.diagnose.stall_views import RankView, Rows
+from rankwatch.feature import Job
+from rankwatch.model import Json
+from rankwatch.watch import activity
+from rankwatch.watch.state import Event, Process
+
+_SILENT_AFTER = 2.5  # seconds without a pulse: the GIL is held, or the process is stopped or starved
+_NETWORK_BYTES = 2048  # a second; stores and loggers exchange less
+_STACK_INTERVAL = 3.0
+_BUSY_STACK_INTERVAL = 30.0
+_HISTORY_KEPT = 10.0
+
+
+class RankTracker:
+    """Ages are measured on `clock`, which stands still while the job or the machine does."""
+
+    def __init__(self, job: Job, process: Process, family: activity.Family, clock: float) -> None:
+        self._job = job
+        self.process = process
+        self.groups: dict[str, Json] = {}  # as announced, with "set_at"
+        self.longest_pause = 0.0
+        self._meter = activity.Meter(process.pid, family)
+        self._pulse: Event = {}
+        self._counts: dict[str, int] = {}
+        self._histories: dict[str, tuple[float, Json]] = {}
+        self._pulse_at = self._progress_at = self._ran_at = self._work_at = self._state_at = clock
+        self._work = "starting"
+        self._state = "running"
+        self._stack: Rows = []
+        self._asked_at: dict[int, float] = {}
+        self._worker: Json | None = None
+        self._probe_thread: int | None = None
+        self._cuda = False
+        self._network: int | None = None
+        self._transferring = False
+
+    def on_pulse(self, pulse: Event, clock: float) -> None:
+        before, self._pulse, elapsed = self._pulse, pulse, clock - self._pulse_at
+        self._pulse_at = clock
+        self._counts.update(pulse.get("groups", {}))
+        self._histories.update({key: (clock, history) for key, history in pulse.get("history", {}).items()})
+        earlier = before.get("progress", {})
+        if any(count and count != earlier.get(name) for name, count in pulse["progress"].items()):
+            if earlier.get("steps") or earlier.get("batches") or earlier.get("beats"):
+                self.longest_pause = max(self.longest_pause, clock - self._progress_at)
+            self._progress_at = self._ran_at = clock
+            self._worked("making progress", clock)
+            self._stack, self._worker, self._network = [], None, None
+            self._meter.forget()
+        if "quiet" in pulse:
+            self._on_quiet(pulse["quiet"], clock, max(elapsed, 1.0))
+
+    def _on_quiet(self, quiet: Json, clock: float, elapsed: float) -> None:
+        self._probe_thread, self._cuda = quiet["thread"], quiet["cuda"]
+        # The first reading only sets the flag that the next one finds.
+        if quiet["ran"] and self._stack:
+            self._ran_at = clock
+        self._see(quiet["stack"], clock)
+        network, before = quiet["network"], self._network
+        transferring = network is not None and before is not None and network - before >= _NETWORK_BYTES * elapsed
+        if transferring and self._transferring:
+            self._worked("using the network", clock)
+        self._network, self._transferring = network, transferring
+
+    def _see(self, stack: Rows, clock: float) -> None:
+        if self._stack and not _same(stack, self._stack):
+            self._ran_at = clock
+            self._worked("its stack moves", clock)
+        self._stack = stack
+
+    def _worked(self, sign: str, clock: float) -> None:
+        self._work, self._work_at = sign, clock
+
+    def view(self, now: float, clock: float) -> RankView:
+        process, pulse = self.process, self._pulse
+        silent = clock - self._pulse_at >= _SILENT_AFTER
+        self._enter(self._find_state(quiet=clock - self._progress_at >= 1), clock)
+        if self._state == "running" and clock - self._progress_at >= 0.5:
+            self._look_for_work(now, clock, silent)
+        hold = self._hold(now, clock)
+        if hold in ("output", "pause") or self._state == "debugger":
+            self._worked("making progress", clock)
+        progress = pulse.get("progress", {})
+        return RankView(
+            rank=process.rank or 0,
+            host=self._job.host,
+            world_size=process.world_size or 1,
+            state=self._state,
+            state_for=round(clock - self._state_at, 1),
+            steps=process.steps,
+            batches=progress.get("batches", 0),
+            progressed=bool(process.steps) or any(count for name, count in progress.items() if name != "collectives"),
+            quiet=round(clock - self._progress_at, 1),
+            still=round(clock - self._ran_at, 1) if self._stack else 0.0,
+            idle=round(clock - self._work_at, 1),
+            work=self._work,
+            hold=hold,
+            stack=stall_stacks.trimmed(self._stack),
+            groups={key: self._group_view(key, clock) for key in self.groups if key in self._counts},
+            joining=pulse.get("quiet", {}).get("joining"),
+            loading=(pulse.get("data") or {}).get("waiting") is not None,
+            worker=self._worker,
+        )
+
+    def _find_state(self, quiet: bool) -> str:
+        process = self.process
+        if process.exception is not None or process.status or (not process.alive and process.signals):
+            return "failed"
+        if not process.alive:
+            return "exited" if process.status == 0 or process.exiting else "failed"
+        found = activity.stat(process.pid) if quiet else None
+        if found is not None and found.state in "Tt":
+            return "stopped" if found.state == "T" else "debugger"
+        if process.exiting:
+            return "exited"
+        return "debugger" if stall_stacks.in_debugger(self._stack) else "running"
+
+    def _enter(self, state: str, clock: float) -> None:
+        if state != self._state:
+            if state == "running":  # time spent stopped says nothing of whether it is stuck
+                self._pulse_at = self._ran_at = clock
+                self._worked("continued", clock)
+            self._state, self._state_at = state, clock
+
+    def _look_for_work(self, now: float, clock: float, silent: bool) -> None:
+        if silent:
+            busy = clock - self._work_at < _SILENT_AFTER and bool(self._stack)
+            stack = self._ask(self.process.pid, clock, _BUSY_STACK_INTERVAL if busy else _STACK_INTERVAL)
+            if stack:
+                self._see(stack, clock)
+        if sign := self._meter.sign_of_work(now, self._probe_thread, self._spinning(clock)):
+            self._worked(sign, clock)
+        worker = (self._pulse.get("data") or {}).get("waiting_for")
+        if worker is None:
+            self._worker = None
+        elif clock - self._work_at >= 1 and (stack := self._ask(worker, clock, _STACK_INTERVAL)):
+            stack = stall_stacks.trimmed(stack)
+            if self._worker and not _same(stack, self._worker["stack"]):
+                self._worked("its DataLoader worker's stack moves", clock)
+            self._worker = {"pid": worker, "stack": stack}
+
+    def _spinning(self, clock: float) -> bool:
+        """A thread that waits for the GPU keeps a core busy."""
+        if not self._cuda or clock - self._ran_at < 0.5:
+            return False
+        stack = self._stack
+        pending = any(operations for key, operations in self._pulse.get("pending", {}).items() if "/nccl/" in key)
+        return pending or any(
+            test(stack) for test in (stall_stacks.communication, stall_stacks.waits_for_gpu, stall_stacks.is_leaving)
+        )
+
+    def _ask(self, pid: int, clock: float, interval: float) -> Rows:
+        if clock - self._asked_at.get(pid, -interval) < interval:
+            return []
+        self._asked_at = {other: at for other, at in self._asked_at.items() if other == self.process.pid}
+        self._asked_at[pid] = clock
+        return [
+            [frame.file, frame.line, frame.function, frame.code or linecache.getline(frame.file, frame.line).strip()]
+            for frame in self._job.stack_of(pid)
+        ]
+
+    def _hold(self, now: float, clock: float) -> str:
+        if self._job.output_blocked:
+            return "output"
+        if now < self.process.pause_until:
+            return "pause"
+        if self._pulse.get("saving") and clock - self._work_at < self._job.settings.max_save_wait:
+            return "saving"
+        return ""
+
+    def _group_view(self, key: str, clock: float) -> Json:
+        announced = self.groups[key]
+        group = {name: announced.get(name) for name in ("backend", "members", "timeout", "extended")}
+        group["count"] = self._counts[key]
+        if key in self._pulse.get("pending", {}):
+            group["pending"] = self._pulse["pending"][key]
+        if key in self._pulse.get("timed_out", ()):
+            group["timed_out"] = True
+        if key in self._histories and clock - self._histories[key][0] < _HISTORY_KEPT:
+            group["history"] = self._histories[key][1]
+        return group
+
+
+def _same(one: Rows, other: Rows) -> bool:
+    """The probe and faulthandler cut deep stacks off at different depths, so compare from the innermost frame."""
+    return all(ours[1:3] == theirs[1:3] for ours, theirs in zip(reversed(one), reversed(other)))

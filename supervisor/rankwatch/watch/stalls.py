@@ -1,0 +1,150 @@
+"""Watch for stalls: keep a view of each local rank, judge all nodes' views together, and act."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from rankwatch.diagnose import stall_stacks, stalls
+from rankwatch.diagnose.collectives import WaitGraph
+from rankwatch.diagnose.stall_verdicts import stack_groups
+from rankwatch.diagnose.stall_views import RankView
+from rankwatch.feature import Feature, Job
+from rankwatch.model import Json, Verdict
+from rankwatch.text import name_ranks
+from rankwatch.watch.activity import Family
+from rankwatch.watch.rank_tracker import RankTracker
+
+if TYPE_CHECKING:
+    from rankwatch.watch.state import Event
+
+_LONGEST_TICK = 3.0  # a longer gap means that we were suspended, or that the machine slept
+_STALLED_AFTER = 2.0
+_REMOTE_VIEWS_LAST = 10.0
+_NO_RANK_AFTER = 300.0
+
+
+class StallWatch(Feature):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._family = Family()
+        self._told: set[str] = set()
+        self.attempt_started()
+
+    def attempt_started(self) -> None:
+        self._trackers: dict[int, RankTracker] = {}
+        self._clock = 0.0
+        self._ticked_at: float | None = None
+        self._remote: list[RankView] = []
+        self._remote_at = 0.0
+        self._unsaved_since: float | None = None
+        self._last_stall: WaitGraph | None = None
+        self._last_stall_at = 0.0
+        self._own_verdict: Verdict | None = None
+        self._told = {key for key in self._told if key.startswith(("working", "extended", "no signal"))}
+
+    @property
+    def _memory(self) -> Json:
+        memory: Json = self.job.memory.setdefault("stalls", {"longest_pause": 0.0, "hangs": {}})
+        return memory
+
+    def _tracker(self, pid: int) -> RankTracker | None:
+        process = self.job.attempt.processes.get(pid)
+        if pid not in self._trackers and process is not None and process.role == "rank":
+            self._trackers[pid] = RankTracker(self.job, process, self._family, self._clock)
+        return self._trackers.get(pid)
+
+    def _clock_at(self, now: float) -> float:
+        return self._clock + (min(max(now - self._ticked_at, 0), _LONGEST_TICK) if self._ticked_at else 0)
+
+    def on_event(self, event: Event) -> None:
+        kind = event["kind"]
+        if kind in ("pulse", "group_sample") and (tracker := self._tracker(event["pid"])):
+            if kind == "pulse":
+                tracker.on_pulse(event, self._clock_at(event["at"]))
+            else:
+                tracker.groups[event["key"]] = event
+        elif kind == "remote_views_sample":
+            self._remote, self._remote_at = [RankView.from_json(view) for view in event["views"]], self._clock
+        elif kind == "checkpoint":
+            self._unsaved_since = self._clock
+
+    def _local_views(self, now: float) -> list[RankView]:
+        trackers = [self._tracker(process.pid) for process in self.job.attempt.ranks.values()]
+        return [tracker.view(now, self._clock) for tracker in trackers if tracker]
+
+    def tick(self, now: float) -> None:
+        self._clock, self._ticked_at = self._clock_at(now), now
+        local = self._local_views(now)
+        if self._clock - self._remote_at > _REMOTE_VIEWS_LAST:
+            self._remote = []
+        remote = [view for view in self._remote if view.rank not in self.job.attempt.ranks]
+        judgement = stalls.judge(local + remote, self._limits(local))
+        graph = judgement.graph
+        stalled = any(view.quiet >= _STALLED_AFTER for view in local)
+        self.job.emit("views_sample", views=[view.to_json() for view in local], stalled=stalled)
+        self.job.emit("activity_sample", ranks={view.rank: _activity(view, graph) for view in local})
+        if graph.waits:
+            self._last_stall, self._last_stall_at = graph, now
+        if self.job.attempt.fault_at is not None or self._own_verdict is not None:
+            return
+        if judgement.verdict is not None:
+            self._own_verdict = judgement.verdict
+            self.job.end_attempt(judgement.verdict, began_at=now - judgement.age)
+        elif judgement.notice is not None:
+            self._tell(judgement.notice, graph)
+        elif not local and self._clock >= _NO_RANK_AFTER:
+            self._tell(stalls.no_signal(self._clock), graph)
+
+    def _limits(self, local: list[RankView]) -> stalls.Limits:
+        memory, settings = self._memory, self.job.settings
+        pauses = (tracker.longest_pause for tracker in self._trackers.values())
+        memory["longest_pause"] = round(max([memory["longest_pause"], *pauses]), 1)
+        if self._unsaved_since is None and stalls.has_progressed(local):
+            self._unsaved_since = self._clock
+        last_progress = self._clock - min((view.quiet for view in local), default=0)
+        unsaved = 0.0 if self._unsaved_since is None else last_progress - self._unsaved_since
+        return stalls.Limits(
+            settings.hang_timeout,
+            settings.startup_timeout,
+            settings.max_pause,
+            memory["longest_pause"],
+            unsaved,
+            memory["hangs"],
+        )
+
+    def _tell(self, notice: stalls.Notice, graph: WaitGraph) -> None:
+        if notice.key in self._told:
+            return
+        self._told.add(notice.key)
+        if notice.finding is not None:
+            self.job.warn(notice.finding, notice.key)
+            return
+        stacks = Verdict("hang", stacks=stack_groups(graph, "idle")).to_json()["stacks"] if notice.with_stacks else []
+        self.job.emit("stall", text=notice.text, stacks=stacks[:16])
+        self.job.say(notice.text)
+
+    def refine(self, verdict: Verdict) -> Verdict:
+        if verdict.cause == "hang":
+            hangs, where = self._memory["hangs"], stalls.hang_place(verdict)
+            hangs[where] = hangs.get(where, 0) + 1
+        return verdict
+
+
+def _activity(view: RankView, graph: WaitGraph) -> Json:
+    wait = graph.blocked.get(view.rank)
+    where = stall_stacks.place(view.stack)
+    if view.state != "running":
+        doing, detail = {"exited": "finished", "debugger": "in a debugger"}.get(view.state, view.state), ""
+    elif wait is not None:
+        doing, detail = "waiting", f"{wait.name}, for {name_ranks(wait.late)}" if wait.late else wait.name
+    elif view.hold == "saving":
+        doing, detail = "saving", where
+    elif not stalls.has_progressed([view]):
+        doing, detail = "starting", where
+    elif view.quiet < _STALLED_AFTER:
+        doing, detail = "training", ""
+    elif view.loading:
+        doing, detail = "loading data", stall_stacks.place(view.worker["stack"]) if view.worker else where
+    else:
+        doing, detail = "working" if stalls.is_working(view) else "idle", where
+    return {"doing": doing, "detail": detail}
