@@ -11,7 +11,7 @@ from typing import Any
 from rankwatch.errors import RankwatchError
 from rankwatch.model import Attempt, Evidence, Frame, Report, StackGroup, Verdict
 from rankwatch.report import plots
-from rankwatch.report.history import blame, counted, failed_attempts, is_requeued
+from rankwatch.report.attempts import blame, counted, failed_attempts, is_requeued
 from rankwatch.report.node_files import SERIES_FILE, node_folders, read_json
 from rankwatch.report.series import Series
 from rankwatch.text import duration, name_ranks, printable, shorten
@@ -59,6 +59,7 @@ def render_html(report: Report, run_dir: Path | None) -> str:
     failures, attempts = _failures(report), report.attempts
     hidden = max(0, len(attempts) - _FIRST_ATTEMPTS - _LAST_ATTEMPTS)
     shown = failures[:_MOST_FAILURES]
+    shown.sort(key=lambda failure: 0 if failure.verdict is report.verdict else failure.attempts[0].number)
     return environment.get_template("report.html").render(
         report=report,
         name=Path(run_dir).absolute().name if run_dir else "",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rankwatch.feature import Feature, Job
 from rankwatch.model import SCHEMA, Json
-from rankwatch.report.history import failed_attempts, is_requeued
+from rankwatch.report.attempts import failed_attempts, is_requeued
 from rankwatch.report.liveness import HEARTBEAT, own_identity
 from rankwatch.report.node_files import SERIES_FILE, STATUS_FILE, read_json, run_folder_of
 from rankwatch.report.series import Checkpoint, Point, Series

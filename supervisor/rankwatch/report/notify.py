@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from rankwatch.feature import Feature, Job
 from rankwatch.model import SCHEMA, Attempt, Json, Report, Verdict
-from rankwatch.report.history import blame, counted, failed_attempts, has_failed, is_requeued
+from rankwatch.report.attempts import blame, counted, failed_attempts, has_failed, is_requeued
 from rankwatch.text import duration, printable, shorten
 from rankwatch.watch.state import Event
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Callable
 
 from rankwatch.model import Report
-from rankwatch.report.history import blame, counted, failed_attempts, has_failed
+from rankwatch.report.attempts import blame, counted, failed_attempts, has_failed
 from rankwatch.report.series import Point, Series
 from rankwatch.text import duration, name_ranks, size
 

@@ -75,10 +75,9 @@ class Series:
         if len(self.checkpoints) > MOST_CHECKPOINTS:
             # The newest all stay, because a restart looks up the step of the one that it resumes from.
             older, newest = self.checkpoints[:-20], self.checkpoints[-20:]
-            spacing = 1.0
-            while len(kept := {saved.t // spacing: saved for saved in older}) > MOST_CHECKPOINTS * 2 // 3:
-                spacing *= 2
-            self.checkpoints = [*kept.values(), *newest]
+            span = max(saved.t for saved in older) - min(saved.t for saved in older)
+            spacing = 2 ** int(span / (MOST_CHECKPOINTS - 50)).bit_length()
+            self.checkpoints = [*{saved.t // spacing: saved for saved in older}.values(), *newest]
 
     def begin_attempt(self, number: int, resumed_from: str | None) -> int:
         """Returns the step that it starts from: 0 unless its checkpoint was seen being saved."""

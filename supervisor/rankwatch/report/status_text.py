@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Callable
 
 from rankwatch.model import Json
-from rankwatch.report.history import counted
+from rankwatch.report.attempts import counted
 from rankwatch.text import duration, name_ranks, number_ranges, printable, size
 
 MOST_ROWS = 16
