@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Callable, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from rankwatch.launch.command import Command
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from rankwatch.recover.plan import Plan
     from rankwatch.settings import Settings
     from rankwatch.watch.state import AttemptState, Event
+
+F = TypeVar("F", bound="Feature")
 
 
 class Job(Protocol):
@@ -21,6 +23,8 @@ class Job(Protocol):
     attempt: AttemptState
     host: str
     run_dir: Path
+    probe_dir: Path  # private, on this node, and gone with the supervisor: `probe.state.directory`
+    stop_signal: int | None  # once someone has asked the job to stop
     memory: Json  # kept across attempts and requeues: JSON only, under a key of the feature's own
 
     @property
@@ -45,6 +49,12 @@ class Job(Protocol):
     def stack_of(self, pid: int) -> list[Frame]:
         """The main thread's stack, even while the GIL is held; empty if none comes within a moment."""
 
+    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
+        """Between attempts: handle events until `condition` holds, time is up, or someone stops the job."""
+
+    def feature(self, kind: type[F]) -> F | None:
+        """Another feature, unless it is off."""
+
     def report(self) -> Report:
         """The run so far."""
 
@@ -57,6 +67,20 @@ class Feature:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+
+    def before_first_start(self, plan: Plan) -> None:
+        """Only for the features of a cluster, which load this early: complete the first attempt's plan."""
+
+    def takes_signal(self, signal: int) -> bool:
+        """Whether this feature deals with a "signal" event for SIGUSR1 or SIGUSR2, so that it is not passed on."""
+        return False
+
+    def start_attempt(self, plan: Plan) -> str | None:
+        """Start the attempt from processes that are waiting, and return their launch's name; or None for a cold start."""
+        return None
+
+    def on_other_launch(self, event: Event) -> None:
+        """An event from a process that is not the current attempt's."""
 
     def attempt_started(self) -> None:
         """`job.attempt` is a new one."""
@@ -75,8 +99,15 @@ class Feature:
         """The attempt's ranks are gone: correct the verdict, or add to it."""
         return verdict
 
+    def agree_on_verdict(self, verdict: Verdict) -> Verdict:
+        """Exchange this node's verdict, `none` included, for the whole job's. May wait, with `job.wait_for`."""
+        return verdict
+
     def prepare(self, verdict: Verdict, plan: Plan) -> None:
         """Fill in the plan for a next attempt, or stop it. Change nothing on disk: it may not be carried out."""
+
+    def agree_on_plan(self, verdict: Verdict, plan: Plan) -> None:
+        """The policy has had its say: make the plan the whole job's, or make it a requeue. May wait."""
 
     def carry_out(self, plan: Plan) -> None:
         """The plan is a restart or a requeue: do what it needs, which may take time. It can still be stopped."""
@@ -84,5 +115,8 @@ class Feature:
     def attempt_recorded(self) -> None:
         """The attempt and what follows it are in `job.report()`."""
 
+    def finished(self) -> None:
+        """The last attempt is over: end any process of your own that serves the attempts."""
+
     def close(self) -> None:
-        """The command will not run again. `job.report()` has the outcome."""
+        """The command will not run again. `job.report()` has the outcome, or "running" if a script goes on."""

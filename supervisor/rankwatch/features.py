@@ -5,57 +5,65 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-from rankwatch.feature import Feature, Job
+from rankwatch.feature import F, Feature, Job
 from rankwatch.model import Verdict
 
 # Hooks run in this order: a verdict is refined before a plan is made from it, and reported last.
-_FEATURES = (
+OF_A_NODE = (
     "rankwatch.watch.stalls:StallWatch",
     "rankwatch.watch.stragglers:StragglerWatch",
     "rankwatch.watch.gpus:GpuWatch",
     "rankwatch.watch.memory:MemoryWatch",
     "rankwatch.recover.samples:BadSamples",
+    "rankwatch.recover.space:DiskSpace",
     "rankwatch.recover.resume:Resume",
     "rankwatch.recover.timeouts:TimeoutTuning",
     "rankwatch.recover.workers:WorkerTuning",
     "rankwatch.recover.ports:PortTuning",
-    "rankwatch.report.live:LiveStatus",
-    "rankwatch.report.notify:Notifier",
+    "rankwatch.launch.spares:Spares",
 )
+OF_A_CLUSTER = ("rankwatch.cluster.team:Team", "rankwatch.cluster.scheduler:Scheduler")
+REPORTERS = ("rankwatch.report.live:LiveStatus", "rankwatch.report.notify:Notifier")
+_ORDER = (*OF_A_NODE, *OF_A_CLUSTER, *REPORTERS)
 
 
 class Features:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._active: list[Feature] = []
-        self.loaded = False
+        self._tried: set[str] = set()
+        self._active: dict[str, Feature] = {}
 
-    def load(self) -> None:
-        """Put off until the job has been started, so that it does not wait for these imports."""
-        self.loaded = True
-        for name in _FEATURES:
+    def load(self, *names: str) -> None:
+        for name in names:
+            if name in self._tried:
+                continue
+            self._tried.add(name)
             module, _, feature = name.partition(":")
             try:
-                self._active.append(getattr(importlib.import_module(module), feature)(self._job))
+                self._active[name] = getattr(importlib.import_module(module), feature)(self._job)
             except ModuleNotFoundError:
                 pass  # TEMPORARY
             except Exception as error:
                 self._report_fault(feature, error)
+        self._active = {name: self._active[name] for name in _ORDER if name in self._active}
+
+    def get(self, kind: type[F]) -> F | None:
+        return next((feature for feature in self._active.values() if isinstance(feature, kind)), None)
 
     def call(self, hook: str, *args: Any) -> list[Any]:
-        return [self._call_one(feature, hook, *args) for feature in list(self._active)]
+        return [self._call_one(name, hook, *args) for name in list(self._active)]
 
-    def refine(self, verdict: Verdict) -> Verdict:
-        for feature in list(self._active):
-            verdict = self._call_one(feature, "refine", verdict) or verdict
+    def pass_through(self, hook: str, verdict: Verdict) -> Verdict:
+        for name in list(self._active):
+            verdict = self._call_one(name, hook, verdict) or verdict
         return verdict
 
-    def _call_one(self, feature: Feature, hook: str, *args: Any) -> Any:
+    def _call_one(self, name: str, hook: str, *args: Any) -> Any:
         try:
-            return getattr(feature, hook)(*args)
+            return getattr(self._active[name], hook)(*args) if name in self._active else None
         except Exception as error:
-            self._active.remove(feature)
-            self._report_fault(type(feature).__name__, error)
+            self._active.pop(name, None)
+            self._report_fault(name.partition(":")[2], error)
             return None
 
     def _report_fault(self, name: str, error: Exception) -> None:

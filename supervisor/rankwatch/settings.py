@@ -124,6 +124,7 @@ class Settings:
     verify_resume: bool = _setting(True, _switch)
     protect_checkpoints: bool = _setting(True, _switch)
     max_save_wait: float = _setting(1800.0, _seconds)
+    max_disk_wait: float = _setting(300.0, _seconds)
     no_checkpoint_after: float | str = _setting(1800.0, _either("off", otherwise=_seconds))
 
     extend_timeouts: bool = _setting(True, _switch)
@@ -147,8 +148,10 @@ class Settings:
     notify_webhook: str | None = _setting(None, _url)
     prometheus_file: str | None = _setting(None, _path)
 
+    given: frozenset[str] = field(default=frozenset(), compare=False)  # those that the user set
 
-_FIELDS = {setting.name: setting for setting in fields(Settings)}
+
+_FIELDS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
 
 
 def load_settings(
@@ -176,7 +179,7 @@ def load_settings(
         from rankwatch.diagnose.logs import parse_signatures
 
         parse_signatures(values["signatures"], str(path))
-    return Settings(**values)
+    return Settings(**values, given=frozenset(values))
 
 
 def _parse(name: str, value: Any, origin: str) -> Any:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
+from . import state
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Mapping
 
 _LAUNCHERS = {
     "torchrun": "torchrun",
@@ -54,6 +56,19 @@ def launcher_of(program: str, arguments: list[str]) -> tuple[str | None, int]:
     if name in _HAVE_LAUNCH_COMMAND and arguments[:1] == ["launch"]:
         return "accelerate", 1
     return _LAUNCHERS.get(name), 0
+
+
+def place_in_job(environ: Mapping[str, str]) -> str:
+    """The variables by which srun, mpirun or a shell loop tell their processes apart."""
+    return ",".join(environ.get(name, "") for name in ("SLURM_STEP_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"))
+
+
+def started_as_one_of_many(environ: Mapping[str, str], is_launcher: bool) -> bool:
+    """Whether something between the supervisor and this process started it, so that it cannot restart alone."""
+    ours, supervisors = place_in_job(environ).split(","), environ.get(state.PLACE, "").split(",")
+    # Scripts also set RANK for a launcher, meaning its node, and for a job of one process.
+    compared = 3 if is_launcher or environ.get("WORLD_SIZE", "1") == "1" else 4
+    return ours[:compared] != supervisors[:compared]
 
 
 def own_command() -> list[str]:

@@ -10,7 +10,7 @@ from . import commands, state
 # Each part is a module with an `install()`.
 _PARTS = ("crashes", "children", "resume")
 # Loaded once torch is, so that other Python processes stay quick to start.
-_TORCH_PARTS = ("steps", "groups", "data", "saves", "device", "scheduler")
+_TORCH_PARTS = ("steps", "groups", "data", "saves", "device", "usage", "scheduler")
 
 
 def start() -> None:
@@ -21,24 +21,33 @@ def start() -> None:
     is_launcher = commands.launcher_of(program, command[first_argument:])[0] is not None
     inside = os.environ.get(state.INSIDE)
     if inside == "script" or (inside == "python" and is_launcher):
-        from . import holder
+        if program != "-" and not commands.started_as_one_of_many(os.environ, is_launcher):
+            from . import holder
 
-        holder.hand_over(command, "launcher" if is_launcher else "python")
+            holder.hand_over(command)
+        os.environ[state.INSIDE] = "launcher" if is_launcher else "python"
+
+    _load_plan(program)
+    if not os.path.isdir(state.directory):
+        return  # another node or a container, where no supervisor would answer
 
     from . import api, link  # noqa: F401  (`rankwatch.heartbeat` finds `api` in sys.modules)
 
     link.join_attempt()
-    _load_plan()
     if is_launcher:
         _start_in_launcher()
     else:
         _start_in_program(program)
 
 
-def _load_plan() -> None:
+def _load_plan(program: str) -> None:
     import json
 
     state.plan.update(json.loads(os.environ.get(state.PLAN, "{}")))
+    # Present only where the supervisor cannot see the script's command line, as in a shell script that is rerun.
+    edit = state.plan.get("arguments")
+    if edit and edit["script"] == program:
+        sys.argv[1:] = commands.edit_arguments(sys.argv[1:], edit)
 
 
 def _start_in_launcher() -> None:
@@ -53,9 +62,6 @@ def _start_in_launcher() -> None:
 def _start_in_program(program: str) -> None:
     from . import hooks, rank
 
-    edit = state.plan.get("arguments")
-    if edit and edit.get("script") == program:
-        sys.argv[1:] = commands.edit_arguments(sys.argv[1:], edit)
     _install(*_PARTS)
     hooks.when_imported("torch", lambda torch: _install(*_TORCH_PARTS))
     # multiprocessing's helpers are the launcher's children too, and run with `-c`.

@@ -99,7 +99,7 @@ def emit(kind: str, **fields: Any) -> None:
 def _hello() -> dict[str, Any]:
     return {
         "kind": "hello",
-        "attempt": _attempt,
+        "launch": _attempt,
         "role": state.role,
         "rank": state.rank,
         "parent": os.getppid(),

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
 
 # The supervisor's private folder: its socket, and a file of stacks for each process.
 DIRECTORY = "_RANKWATCH_DIR"
-# "STAGE:ATTEMPT": whose process this is.
+# "STAGE:LAUNCH": whose process this is.
 ATTEMPT = "_RANKWATCH_ATTEMPT"
 # What the supervised command above this process is: "script", "python", "launcher", or "sealed".
 INSIDE = "_RANKWATCH_INSIDE"
 LAUNCHER_PID = "_RANKWATCH_LAUNCHER"
+# The supervisor's own `commands.place_in_job`.
+PLACE = "_RANKWATCH_PLACE"
 PLAN = "_RANKWATCH_PLAN"
 BOOT = "_RANKWATCH_BOOT"
 

@@ -1,0 +1,5 @@
+import sys
+
+from rankwatch.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,210 @@
+"""From the exceptions and exits of one attempt, and its output, to the failure that came first."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rankwatch.model import Evidence, Finding, Verdict, frames_from_rows
+from rankwatch.text import name_ranks
+from rankwatch.watch.state import AttemptState, Process
+
+if TYPE_CHECKING:
+    from rankwatch.diagnose.logs import Signature
+
+# What a rank reports when the fault is another's.
+_ECHOES = ("peer_lost", "rendezvous_failed", "nccl_error")
+# The rank that reports these is not thereby at fault.
+_NOT_THE_REPORTERS = (*_ECHOES, "collective_timeout", "collective_mismatch", "terminated", "port_in_use")
+# The output may know better: an abort hides a CUDA error or a watchdog, and a status alone says nothing.
+_VAGUE = ("aborted", "unknown", "killed", "terminated")
+
+
+@dataclass(frozen=True)
+class Fault:
+    process: Process
+    at: float
+
+
+def faults(attempt: AttemptState) -> list[Fault]:
+    """Ranks that failed by themselves, not because we or their launcher ended them. Earliest first."""
+    found = []
+    for process in attempt.processes.values():
+        if process.role != "rank" or not _is_part_of_job(process, attempt):
+            continue
+        at = process.exception["at"] if process.exception else process.gone_at if process.status else None
+        if at is not None and not _was_told_to_end(process, at):
+            found.append(Fault(process, at))
+    return sorted(found, key=lambda fault: fault.at)
+
+
+def _is_part_of_job(rank: Process, attempt: AttemptState) -> bool:
+    """A lone trial of a sweep is a rank too, but it is for its parent to say whether its failure matters."""
+    parent = attempt.processes.get(rank.parent)
+    launched = parent is not None and parent.role == "launcher"
+    return launched or rank.pid == attempt.root_pid or (rank.world_size or 1) > 1
+
+
+def _was_told_to_end(process: Process, at: float) -> bool:
+    if process.dump or process.status == -signal.SIGSEGV:
+        return False
+    if process.exception is None and (process.status or 0) < 0:
+        return process.signals.get(-(process.status or 0), at + 1) <= at
+    return any(sent <= at for sent in process.signals.values())
+
+
+def is_echo(fault: Fault, signatures: Sequence[Signature] = ()) -> bool:
+    return fault.process.exception is not None and _judge(fault.process, signatures).cause in _ECHOES
+
+
+def culprit_is_known(attempt: AttemptState) -> bool:
+    """Whether some rank has failed in a way that more waiting would not explain better."""
+    for fault in faults(attempt):
+        status = fault.process.status or 0
+        if not is_echo(fault) if fault.process.exception else status in (-signal.SIGKILL, -signal.SIGSEGV):
+            return True
+    return False
+
+
+def judge_attempt(
+    attempt: AttemptState, from_output: Verdict | None, signatures: Sequence[Signature] = ()
+) -> tuple[Verdict, list[Finding]]:
+    """The verdict on an attempt that failed, and any second, independent failures."""
+    judged = [(fault, _judge(fault.process, signatures)) for fault in faults(attempt)]
+    if not judged:
+        return _judge_command(attempt, from_output, signatures), []
+    own = [(fault, verdict) for fault, verdict in judged if verdict.cause not in _ECHOES]
+    if not own:
+        fault, echo = judged[0]
+        return _left_early(attempt, fault, echo) or _with_output(echo, from_output), []
+
+    fault, verdict = own[0]
+    findings = []
+    for _, other in own[1:]:
+        if other.cause == verdict.cause and other.frame == verdict.frame and not verdict.sample:
+            verdict.ranks = sorted({*verdict.ranks, *other.ranks})
+        elif other.cause not in (*_NOT_THE_REPORTERS, *_VAGUE):
+            findings.append(Finding(other.cause, other.ranks, other.summary))
+    if len(verdict.ranks) > 1:
+        verdict.notes.append(f"{name_ranks(verdict.ranks, capital=True)} failed in the same way.")
+    echoed = [other.process.rank for other, echo in judged if echo.cause in _ECHOES and other.process.rank is not None]
+    if echoed:
+        verdict.notes.append(f"The connection errors of {name_ranks(echoed)} came of this.")
+    return (verdict if fault.process.exception else _with_output(verdict, from_output)), findings
+
+
+def _judge(process: Process, signatures: Sequence[Signature]) -> Verdict:
+    from rankwatch.diagnose.logs import judge_exception, judge_signal
+
+    rank = process.rank if process.role == "rank" else None
+    if process.exception is not None:
+        frames = frames_from_rows(process.exception["frames"])
+        return judge_exception(process.exception["text"], rank, frames, signatures)
+    status = process.status or 0
+    if status < 0:
+        return judge_signal(-status, rank, process.dump)
+    return _bare_status(name_ranks([rank], capital=True) if rank is not None else "The command", status, rank)
+
+
+def _bare_status(subject: str, status: int, rank: int | None = None) -> Verdict:
+    return Verdict(
+        "unknown",
+        [] if rank is None else [rank],
+        f"{subject} exited with status {status}, and no exception was seen.",
+        confidence="low",
+        evidence=[Evidence(f"exit status {status}", "probe")],
+        advice=["Read its last lines above. If the script catches errors and exits, have it print their traceback."],
+    )
+
+
+def _with_output(verdict: Verdict, from_output: Verdict | None) -> Verdict:
+    if from_output is None or from_output.cause in ("none", "unknown"):
+        return verdict
+    if from_output.cause == verdict.cause:
+        # A script that enables faulthandler itself gets the dump on standard error.
+        if verdict.frame is None and from_output.frame is not None:
+            verdict.frame, verdict.stacks = from_output.frame, from_output.stacks
+            verdict.evidence = from_output.evidence + verdict.evidence
+        return verdict
+    is_vague = verdict.cause in ("aborted", "unknown", *_ECHOES)
+    if not is_vague or from_output.cause in (*_VAGUE, "peer_lost"):
+        return verdict
+    if from_output.cause not in _NOT_THE_REPORTERS:
+        from_output.ranks = verdict.ranks or from_output.ranks
+        from_output.frame = from_output.frame or verdict.frame
+    from_output.evidence += verdict.evidence[:1]
+    return from_output
+
+
+def _left_early(attempt: AttemptState, fault: Fault, echo: Verdict) -> Verdict | None:
+    """gloo's peers notice a rank that ends cleanly; NCCL's just wait, which is a stall."""
+    left = [
+        number
+        for number, rank in attempt.ranks.items()
+        if rank.exception is None and not rank.status and (rank.status == 0 or rank.exiting)
+        if not any(sent < fault.at for sent in rank.signals.values())
+    ]
+    if not left:
+        return None
+    who, waiting = name_ranks(left, capital=True), name_ranks([fault.process.rank or 0])
+    steps = ", ".join(f"rank {number}: {rank.steps}" for number, rank in sorted(attempt.ranks.items())[:8])
+    return Verdict(
+        "rank_exited_early",
+        sorted(left),
+        f"{who} ended with status 0 while {waiting} still expected it in a collective.",
+        evidence=[*echo.evidence[:1], Evidence(f"optimizer steps taken: {steps}", "probe")],
+        advice=["Give every rank the same number of batches (or use DDP's join()), and leave the loop on all at once."],
+        frame=echo.frame,
+    )
+
+
+def _judge_command(attempt: AttemptState, from_output: Verdict | None, signatures: Sequence[Signature]) -> Verdict:
+    """No rank is known to have failed, but the command did."""
+    from rankwatch.diagnose.logs import judge_signal
+
+    status = attempt.status or 0
+    root = attempt.processes.get(attempt.root_pid or 0)
+    subject = "The launcher" if root is not None and root.role == "launcher" else "The command"
+    if status < 0:
+        verdict = judge_signal(-status, None, root.dump if root else "")
+        verdict.summary = f"{subject} was ended by {signal_name(-status)}."
+        return _with_output(verdict, from_output)
+
+    raised = [process for process in attempt.processes.values() if process.exception and process.role != "worker"]
+    # A launcher's own exception mostly reports a child's, so it comes last.
+    candidates = [process for process in raised if process is root or (root is not None and process.parent == root.pid)]
+    for process in sorted(candidates or raised[-1:], key=lambda process: process.role == "launcher"):
+        verdict = _judge(process, signatures)
+        assert process.exception is not None
+        reports_child = process.exception["type"] in ("ChildFailedError", "CalledProcessError")
+        if verdict.cause != "unknown" and not reports_child:
+            likely = process.exception.get("likely_rank") if process.role == "other" else None
+            if likely is not None and verdict.cause not in _NOT_THE_REPORTERS:
+                verdict.ranks = verdict.ranks or [likely]
+            return verdict
+    if from_output is not None and from_output.cause != "none":
+        return from_output
+    if status in (126, 127) or (status == 2 and not attempt.ranks and subject == "The launcher"):
+        summary = f"{subject} could not start, or refused its arguments (status {status})."
+        return Verdict("environment_error", [], summary, "medium", advice=["Read its message above."])
+    return _bare_status(subject, status)
+
+
+def stopped_by(number: int) -> Verdict:
+    how = {signal.SIGINT: " (Ctrl-C)", signal.SIGHUP: " (the terminal closed)"}.get(signal.Signals(number), "")
+    return Verdict(
+        "terminated",
+        summary=f"The job was stopped by {signal_name(number)}{how}.",
+        evidence=[Evidence(f"received {signal_name(number)}", "supervisor")],
+        advice=["Run long jobs under tmux, nohup or a scheduler."] if number == signal.SIGHUP else [],
+        details={"signal": int(number)},
+    )
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

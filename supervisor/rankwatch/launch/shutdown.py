@@ -1,0 +1,72 @@
+"""End an attempt's processes: politely, then firmly, and never in the middle of a save."""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Callable
+
+from rankwatch.probe import tree
+
+if TYPE_CHECKING:
+    from rankwatch.stage import Stage
+
+SURVIVOR_GRACE = 3.0
+_KERNEL_GRACE = 60.0  # a driver can take this long to free a process's GPU memory
+
+
+def end_ranks(stage: Stage, blocked: Collection[int] = ()) -> None:
+    """After a fault. `blocked` ranks could not act on a polite signal, so they are not waited for."""
+    _let_saves_finish(stage)
+    attempt = stage.attempt
+    for rank in attempt.live_ranks:
+        if rank.rank in blocked or tree.stat_fields(rank.pid)[:1] == [b"T"]:
+            stage.signal(rank.pid, signal.SIGKILL)
+        elif rank.exception is None and not rank.exiting:  # those are on their way out, and may be flushing logs
+            stage.signal(rank.pid, signal.SIGTERM)
+    stage.handle_until(lambda: not attempt.live_ranks or stage.stop_now, SURVIVOR_GRACE)
+    _kill_ranks(stage)
+
+
+def end_on_request(stage: Stage) -> None:
+    """The job has been sent a stop signal; give it `stop_grace` to act on that."""
+    attempt = stage.attempt
+    deadline = stage.stop_at + stage.settings.stop_grace
+
+    def wait(condition: Callable[[], bool]) -> None:
+        stage.handle_until(lambda: condition() or stage.stop_now or stage.holder_gone, deadline - time.monotonic())
+
+    wait(lambda: attempt.status is not None)
+    _let_saves_finish(stage)
+    for rank in attempt.live_ranks:
+        if not rank.signals:  # its launcher died without passing the signal on
+            stage.signal(rank.pid, signal.SIGTERM)
+    wait(lambda: not attempt.live_ranks and not stage.run.has_busy_stage(below=stage))
+    _kill_ranks(stage)
+
+
+def _let_saves_finish(stage: Stage) -> None:
+    if not stage.handle_until(lambda: not stage.saving(), 2.0):
+        stage.say("waiting for a checkpoint save to finish")
+        stage.handle_until(lambda: not stage.saving(), math.inf)  # `saving` is bounded by max_save_wait
+
+
+def _kill_ranks(stage: Stage) -> None:
+    _let_saves_finish(stage)
+    for rank in stage.attempt.live_ranks:
+        stage.signal(rank.pid, signal.SIGKILL)
+    stage.handle_until(lambda: not stage.attempt.live_ranks, 1.0)
+
+
+def kill_everything(stage: Stage) -> list[int]:
+    """Return once the attempt's processes have let go of their GPUs and ports, or with those that will not."""
+    deadline = time.monotonic() + _KERNEL_GRACE
+    # Two looks, since a process that is being re-parented can slip past one.
+    while (left := stage.processes() or stage.processes()) and time.monotonic() < deadline:
+        for pid in left:
+            stage.signal(pid, signal.SIGKILL)
+        if stage.handle_until(lambda: stage.stop_now, 0.003):
+            break
+    return left

@@ -1,0 +1,99 @@
+"""Signals to the supervisor: who else got them, and passing them on."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+from rankwatch.launch.command import SHELLS
+from rankwatch.probe import tree
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+_WITNESS_WAIT = 0.05
+_FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "perl", "gzip")
+
+
+def catch_signals() -> int:
+    """Return a pipe from which each signal's number can be read. Ignored ones stay ignored, as `nohup` wants."""
+    read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+    for number in (*STOP_SIGNALS, *USER_SIGNALS, signal.SIGTSTP, signal.SIGWINCH):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _leave_to_pipe)
+    return read_end
+
+
+def _leave_to_pipe(number: int, frame: object) -> None:
+    """The main loop reads it from the pipe."""
+
+
+def suspend_self() -> None:
+    """Stop as Ctrl-Z would have, and return once continued."""
+    signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTSTP)
+    signal.signal(signal.SIGTSTP, _leave_to_pipe)
+
+
+class Witness:
+    """Tells a signal to our whole process group, such as Ctrl-C, from one to us alone.
+
+    The job must get each signal once: a second SIGINT would interrupt its clean-up after the first. The witness is
+    a `cat` in our group with its signals blocked, so that those it was sent stay pending, where /proc shows them.
+    """
+
+    def __init__(self) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        self._pid: int | None = None
+        read_end, self._lifeline = os.pipe()
+        streams = [(os.POSIX_SPAWN_DUP2, read_end, number) for number in (0, 1, 2)]
+        blocked = signal.valid_signals()
+        with contextlib.suppress(OSError):
+            self._pid = os.posix_spawnp("cat", ["cat"], os.environ, file_actions=streams, setsigmask=blocked)
+        os.close(read_end)
+
+    def got(self, number: int) -> bool:
+        deadline = time.monotonic() + _WITNESS_WAIT  # SLURM signals a step's processes one by one
+        while not self._pending() >> (number - 1) & 1:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        self.close()
+        self._start()
+        return True
+
+    def close(self) -> None:
+        os.close(self._lifeline)
+        if self._pid is not None:
+            tree.send(self._pid, signal.SIGKILL)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+
+    def _pending(self) -> int:
+        with contextlib.suppress(OSError), open(f"/proc/{self._pid}/status") as status:
+            return next((int(line.split()[1], 16) for line in status if line.startswith("ShdPnd:")), 0)
+        return 0
+
+
+def polite_targets(root: int) -> list[int]:
+    """The command itself and, since shells pass nothing on, what its shells are running.
+
+    Filters such as `tee` are left to end with their input, so that the job's last words are kept.
+    """
+    children_of = tree.child_lister()
+    targets = [root]
+    for pid in targets:
+        if _program(pid) in SHELLS:
+            targets.extend(child for child in children_of(pid) if _program(child) not in _FILTERS)
+    return targets
+
+
+def _program(pid: int) -> str:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return ""

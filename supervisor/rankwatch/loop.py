@@ -1,0 +1,321 @@
+"""The attempt loop of one stage, as a state machine: each method does a phase's work and returns the next."""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+import time
+from dataclasses import asdict, dataclass
+from enum import Enum
+
+from rankwatch import features
+from rankwatch.cluster import placement
+from rankwatch.diagnose import failures
+from rankwatch.launch import shutdown
+from rankwatch.model import Attempt, Verdict
+from rankwatch.recover import policy
+from rankwatch.recover.plan import Plan
+from rankwatch.recover.timing import RecoveryClock, useful_seconds
+from rankwatch.report.terminal import render_attempt
+from rankwatch.stage import Stage
+from rankwatch.watch.output_log import own_signatures
+
+_LAUNCHER_GRACE = 10.0  # to print its own summary and exit
+_OUTPUT_GRACE = 1.0
+_TWIN_GRACE = 0.3  # for other ranks that are about to raise the same exception
+_NO_RANK_NOTICE = 300.0
+_SCRIPT_NOT_RERUN = "a script is never run twice; set rerun_script if that is safe for this one"
+
+
+class Phase(Enum):
+    PREPARE = "prepare"
+    START = "start"
+    WATCH = "watch"
+    END = "end"
+    DECIDE = "decide"
+    RECOVER = "recover"
+    FINISH = "finish"
+    DONE = "done"
+
+
+@dataclass
+class Result:
+    verdict: Verdict
+    status: int  # as `subprocess` gives it
+    text: str = ""  # the verdict as it was printed
+    output_seen: int = 0  # how much the job had printed by then
+    requeued: bool = False
+
+
+class AttemptLoop:
+    def __init__(self, stage: Stage, outermost: bool) -> None:
+        self.stage = stage
+        self.result = Result(Verdict("none"), 0)
+        self.phase = Phase.PREPARE
+        self._outermost = outermost
+        self._plan = Plan(**stage.memory.get("plan", {}))
+        self._verdict = Verdict("none")
+        self._clock = RecoveryClock()
+        self._restartable = stage.command.kind != "script" or stage.settings.rerun_script
+        self._told_of_no_rank = False
+
+    def run(self) -> None:
+        while self.phase is not Phase.DONE:
+            self.phase = getattr(self, f"_{self.phase.value}")()
+            if self.stage.watched:
+                self.stage.record("phase", phase=self.phase.value)
+
+    def _prepare(self) -> Phase:
+        stage = self.stage
+        if not self._watched_from_start():
+            return Phase.START
+        if placement.is_in_cluster(stage.command):
+            stage.features.load(*features.OF_A_CLUSTER)
+        if stage.memory.get("unfinished"):  # requeued: go on from where the last allocation stopped
+            stage.features.load(*features.OF_A_NODE)
+            self._verdict = Verdict(stage.memory["unfinished"])
+            stage.features.call("prepare", self._verdict, self._plan)
+        stage.features.call("before_first_start", self._plan)
+        if self._verdict.cause != "none" and self._plan.action == "restart":
+            self._carry_out()
+            stage.say("\n".join([self._describe("continuing"), *self._plan.notes]))
+        if self._plan.action == "restart" and stage.stop_signal is None:
+            return Phase.START
+        if stage.stop_signal is not None:
+            verdict = failures.stopped_by(stage.stop_signal)
+        else:
+            verdict = stage.ordered_end[0] if stage.ordered_end else Verdict("unknown", summary=self._plan.reason)
+        text = render_attempt(Attempt(verdict, reason=f"not starting: {self._plan.reason}"), numbered=False)
+        self.result = Result(verdict, 1, text, -1)
+        return Phase.DONE
+
+    def _watched_from_start(self) -> bool:
+        stage = self.stage
+        if stage.watched or stage.command.kind == "launcher" or (self._outermost and self._restartable):
+            return True
+        return bool(stage.memory.get("unfinished")) and self._restartable
+
+    def _start(self) -> Phase:
+        self._clock.mark("prepare")
+        self.stage.start_attempt(self._plan, self._watched_from_start())
+        self._remember("node_failure")  # all that a requeue will know if this node dies without warning
+        return Phase.WATCH
+
+    def _watch(self) -> Phase:
+        stage, attempt = self.stage, self.stage.attempt
+
+        def is_over() -> bool:
+            if attempt.first_step_at is not None and self._clock.running:
+                stage.record("recovered", phases=self._clock.finish(attempt.first_step_at))
+            ended = attempt.status is not None or stage.holder_gone
+            return bool(ended or stage.stop_signal or stage.ordered_end or failures.faults(attempt))
+
+        stage.handle_until(is_over, math.inf, self._tick)
+        return Phase.END
+
+    def _tick(self, now: float) -> None:
+        stage = self.stage
+        stage.features.call("tick", now)
+        stage.run.remember(stage)
+        if self._outermost and not self._told_of_no_rank and now - stage.attempt.started > _NO_RANK_NOTICE:
+            self._told_of_no_rank = True
+            if not stage.run.saw_ranks and not stage.run.has_busy_stage(below=stage) and not stage.attempt.processes:
+                stage.say("no rank seen so far. If the job runs in a container, only its output is watched.")
+
+    def _end(self) -> Phase:
+        stage, attempt = self.stage, self.stage.attempt
+        if stage.stop_signal is not None or stage.holder_gone:
+            self._verdict = self._end_on_request()
+        elif stage.ordered_end or failures.faults(attempt) or attempt.status:
+            self._verdict = self._end_on_fault()
+        elif attempt.live_ranks and attempt.status is not None and self._ranks_fail_later():
+            return Phase.END
+        else:
+            self._verdict = Verdict("none")
+        if self._verdict.cause != "none":
+            self._verdict = stage.features.pass_through("refine", self._verdict)
+            if set(self._verdict.ranks) & attempt.ranks.keys():
+                self._verdict.hosts = self._verdict.hosts or [stage.host]
+        self._verdict = stage.features.pass_through("agree_on_verdict", self._verdict)
+        self._plan = attempt.plan.follow_up()
+        if self._verdict.cause == "none" or not stage.watched:
+            self._plan.action = "none"
+            return Phase.FINISH
+        return Phase.DECIDE
+
+    def _ranks_fail_later(self) -> bool:
+        """The command has ended well, but left ranks running in the background."""
+        stage, attempt = self.stage, self.stage.attempt
+
+        def has_failed() -> bool:
+            return bool(stage.stop_signal or stage.ordered_end or failures.faults(attempt))
+
+        stage.handle_until(lambda: has_failed() or not attempt.live_ranks, math.inf, self._tick)
+        return has_failed()
+
+    def _end_on_request(self) -> Verdict:
+        stage = self.stage
+        if stage.holder_gone:  # the script, or someone, has killed this command
+            stage.stop_now = True
+        shutdown.end_on_request(stage)
+        if stage.stop_signal is None:
+            return Verdict("killed", summary="The command was ended by SIGKILL.", confidence="medium")
+        return failures.stopped_by(stage.stop_signal)
+
+    def _end_on_fault(self) -> Verdict:
+        stage, attempt = self.stage, self.stage.attempt
+        signatures = own_signatures(stage.settings)
+        faults = failures.faults(attempt)
+        ordered = stage.ordered_end
+        attempt.fault_at = ordered[1] if ordered else faults[0].at if faults else time.monotonic()
+        self._clock.begin(attempt.fault_at)
+        stage.emit("fault", began_at=attempt.fault_at)
+        if faults and not ordered and faults[0].process.exception is not None:
+            stage.handle_until(lambda: not attempt.live_ranks, _TWIN_GRACE)
+            if failures.is_echo(faults[0], signatures):  # the culprit may still be unwinding
+                stage.handle_until(
+                    lambda: not attempt.live_ranks or failures.culprit_is_known(attempt), shutdown.SURVIVOR_GRACE
+                )
+        shutdown.end_ranks(stage, ordered[0].details.get("blocked", ()) if ordered else ())
+        self._clock.mark("stop")
+        if ordered:
+            return ordered[0]
+        if not failures.culprit_is_known(attempt) or stage.command.option("tee"):
+            stage.handle_until(lambda: attempt.status is not None, shutdown.SURVIVOR_GRACE)
+        stage.handle_until(lambda: stage.run.output.drained, _OUTPUT_GRACE)
+        verdict, findings = failures.judge_attempt(attempt, stage.output_log.verdict(), signatures)
+        for finding in findings:
+            stage.warn(finding, f"attempt {attempt.number}")
+        return verdict
+
+    def _decide(self) -> Phase:
+        stage, attempt, plan = self.stage, self.stage.attempt, self._plan
+        if stage.holder_gone:
+            plan.stop("the script has given this command up")
+        elif not self._restartable:
+            plan.stop(_SCRIPT_NOT_RERUN)
+        elif stage.command.kind == "python" and not stage.saw_ranks:
+            plan.stop("it failed before any rank started")
+        stage.features.call("prepare", self._verdict, plan)
+        record = policy.decide(
+            self._verdict,
+            plan,
+            policy.Record(**stage.memory.get("policy", {})),
+            max_restarts=stage.settings.max_restarts,
+            made_progress=any(rank.steps or rank.progress_at for rank in attempt.ranks.values()),
+        )
+        stage.memory["policy"] = asdict(record)
+        if plan.action == "restart":
+            self._clear_the_way()
+        stage.features.call("agree_on_plan", self._verdict, plan)
+        if stage.stop_signal is not None and plan.action == "restart":
+            plan.stop("it was stopped from outside")
+        if plan.action != "stop":
+            self._carry_out()
+        return Phase.RECOVER if plan.action == "restart" else Phase.FINISH
+
+    def _clear_the_way(self) -> None:
+        left = shutdown.kill_everything(self.stage)
+        if left:
+            self._plan.stop(f"process {left[0]} is stuck in the kernel, so its GPU may not be free")
+
+    def _carry_out(self) -> None:
+        stage, plan = self.stage, self._plan
+        stage.features.call("carry_out", plan)
+        scripts = [rank.script for rank in stage.attempt.ranks.values()] or stage.memory.get("scripts", [])
+        stage.memory["scripts"] = scripts[:1]
+        if plan.arguments and scripts and stage.command.kind in ("script", "tasks"):
+            plan.arguments = {**plan.arguments, "script": scripts[0]}
+
+    def _recover(self) -> Phase:
+        stage, plan = self.stage, self._plan
+        used, most = stage.memory["policy"]["restarts"], stage.settings.max_restarts
+        stage.say(self._close_attempt(self._describe("restart" if plan.planned else f"restart {used} of {most}")))
+        stage.handle_until(lambda: stage.stop_signal or stage.holder_gone, plan.delay)
+        if stage.stop_signal is None and not stage.holder_gone:
+            return Phase.START
+        verdict = failures.stopped_by(stage.stop_signal) if stage.stop_signal else self._verdict
+        self.result = Result(verdict, 1, render_attempt(Attempt(verdict), numbered=False), -1)
+        return Phase.DONE
+
+    def _finish(self) -> Phase:
+        stage, attempt, plan = self.stage, self.stage.attempt, self._plan
+        failed = self._verdict.cause != "none"
+        if failed and stage.watched:
+            if stage.stop_signal is None and stage.command.kind != "script":
+                stage.handle_until(lambda: attempt.status is not None or stage.holder_gone, _LAUNCHER_GRACE)
+            root = attempt.processes.get(attempt.root_pid or 0)
+            we_stopped_it = attempt.status is None or (root is not None and bool(root.signals))
+            status = 1 if we_stopped_it else attempt.status or 1
+            shutdown.kill_everything(stage)
+            stage.handle_until(lambda: stage.run.output.drained, _OUTPUT_GRACE)
+        else:
+            status = 1 if attempt.status is None else attempt.status
+        if stage.stop_signal is not None and stage.watched:
+            status = -stage.stop_signal
+        self.result = Result(self._verdict, status, requeued=plan.action == "requeue")
+        if stage.watched:
+            reasons = {"stop": f"no restart: {plan.reason}", "requeue": self._describe("requeued, to go on")}
+            self.result.text = self._close_attempt(reasons.get(plan.action, ""))
+            self.result.output_seen = -1
+            if failed and not self._outermost:  # the script may go on for hours
+                stage.say(self.result.text)
+                self.result.output_seen = stage.run.output.bytes_relayed
+        return Phase.DONE
+
+    def _describe(self, what: str) -> str:
+        plan = self._plan
+        source = shlex.quote(plan.checkpoint.removeprefix(self.stage.command.cwd + os.sep)) if plan.checkpoint else ""
+        delay = f" in {plan.delay:g} s" if plan.delay else ""
+        return ", ".join([f"{what}{delay} from {source or 'the beginning'}", *plan.tuned])
+
+    def _close_attempt(self, reason: str) -> str:
+        """Record how the attempt ended, and return that as text."""
+        stage, attempt, plan = self.stage, self.stage.attempt, self._plan
+        stage.record(
+            "attempt_ended",
+            verdict=self._verdict.to_json(),
+            action=plan.action,
+            reason=reason,
+            steps=attempt.steps,
+            ended=time.time() - (time.monotonic() - (attempt.fault_at or time.monotonic())),
+            useful=useful_seconds(attempt, finished=self._verdict.cause == "none", now=time.monotonic()),
+        )
+        self._remember(self._verdict.cause)
+        stage.features.call("attempt_recorded")
+        notes = plan.notes if plan.action != "stop" else []
+        return render_attempt(Attempt(self._verdict, number=attempt.number, reason=reason), notes)
+
+    def _remember(self, cause: str) -> None:
+        plan, memory = self._plan, self.stage.memory
+        memory["plan"] = {"changes": plan.changes, "env": plan.env}
+        memory["unfinished"] = None if cause == "none" else cause
+        self.stage.run.remember(self.stage, now=True)
+
+    def put_on_record(self) -> None:
+        """For a command that had no rank, but turns out to be how the run ended."""
+        self.stage.begin_watching()
+        failed = self.result.verdict.cause != "none"
+        self._plan.action = "stop" if failed else "none"
+        reason = _SCRIPT_NOT_RERUN if self.stage.command.kind == "script" else "it failed before any rank started"
+        needs_reason = self.result.verdict.cause not in ("none", "terminated")
+        self.result.text = self._close_attempt(f"no restart: {reason}" if needs_reason else "")
+        self.result.output_seen = -1
+
+    def step_aside(self, error: Exception) -> None:
+        """After a fault in this loop itself: let the job run to its end, unwatched."""
+        import traceback
+
+        stage, attempt = self.stage, self.stage.attempt
+        stage.record("feature_error", feature="attempt loop", traceback=traceback.format_exc())
+        stage.say(f"supervision failed, so the job goes on without restarts: {error!r}")
+        stage.features = features.Features(stage)
+        if stage.launch:
+            stage.handle_until(lambda: attempt.status is not None or stage.stop_signal or stage.holder_gone, math.inf)
+        if stage.stop_signal is not None:
+            shutdown.end_on_request(stage)
+        status = 1 if attempt.status is None else attempt.status
+        verdict = Verdict("unknown", summary=f"The command exited with status {status}.") if status else Verdict("none")
+        self.result = Result(verdict, status, verdict.summary, -1)
+        self.phase = Phase.DONE

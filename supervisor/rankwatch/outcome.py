@@ -1,0 +1,68 @@
+"""From how each stage ended to how the run did: the last event, the last words and the exit status."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from typing import TYPE_CHECKING
+
+from rankwatch.diagnose.failures import stopped_by
+from rankwatch.loop import AttemptLoop, Result
+from rankwatch.model import Verdict
+from rankwatch.report.terminal import render_success
+
+if TYPE_CHECKING:
+    from rankwatch.run import Run
+
+
+def conclude(run: Run, root: AttemptLoop, ended: list[AttemptLoop], stop_signal: int | None) -> int:
+    deciding = _deciding_stage(run, root, ended)
+    if not deciding.stage.watched and (deciding.result.verdict.cause != "none" or not run.recorder.report().attempts):
+        deciding.put_on_record()
+    result = deciding.result
+    if stop_signal is not None and result.verdict.cause == "none":
+        result = Result(stopped_by(stop_signal), 1, stopped_by(stop_signal).summary, -1)
+
+    verdict = result.verdict
+    if verdict.cause == "none":
+        outcome, status = "succeeded", 0
+        verdict = Verdict("none", summary="The job finished.")
+    else:
+        outcome = "stopped" if verdict.cause == "terminated" or result.requeued else "failed"
+        status = -stop_signal if stop_signal else root.result.status or result.status or 1
+    status = status if status >= 0 else 128 - status
+    event = {"kind": "run_ended", "t": time.time(), "outcome": outcome, "status": status, "verdict": verdict.to_json()}
+    run.recorder.record(event)
+    _say_last_words(run, result)
+    return status
+
+
+def _deciding_stage(run: Run, root: AttemptLoop, ended: list[AttemptLoop]) -> AttemptLoop:
+    """The ranks decide: a script's `| tee` may hide their failure."""
+    inner = [loop for loop in ended if loop is not root]
+    failed = [loop for loop in inner if loop.stage.watched and loop.result.verdict.cause != "none"]
+    if failed:
+        return failed[0]
+    # A Python command that never became a rank may have been meant to fail, as in `python -c 'import x' || ...`.
+    last = inner[-1] if inner else None
+    if last is not None and last.result.verdict.cause not in ("none", "unknown"):
+        never_got_going = not run.saw_ranks and last.stage.command.script != "-c"
+        if never_got_going or root.result.status == last.result.status:
+            return last
+    return root
+
+
+def _say_last_words(run: Run, result: Result) -> None:
+    report = run.recorder.report()
+    folder = shlex.quote(str(run.recorder.folder).removeprefix(run.cwd + os.sep))
+    pointer = f"  The whole story: rankwatch report {folder}"
+    if not run.saw_ranks and result.verdict.cause in ("none", "unknown"):
+        run.output.say(
+            "no rank was seen: the command ran no torch job on this machine, or ran it where the probe cannot follow"
+        )
+    if result.verdict.cause != "none":
+        already_last = result.output_seen == run.output.bytes_relayed
+        run.output.say(pointer.strip() if already_last else f"{result.text}\n{pointer}")
+    elif report.findings or report.skipped_samples or any(attempt.action != "none" for attempt in report.attempts):
+        run.output.say(f"{render_success(report)}\n{pointer}")

@@ -1,0 +1,116 @@
+"""Find and read run folders, whole or damaged."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rankwatch.errors import RankwatchError
+from rankwatch.model import SCHEMA, Json, Report, Verdict
+from rankwatch.report.journal import History
+
+RUNS = Path("rankwatch-runs")
+JOURNAL = "journal.jsonl"
+OLDER_JOURNAL = "journal.1.jsonl"
+REPORT = "report.json"
+STATE = "state.json"
+
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
+
+
+def new_run_folder() -> Path:
+    return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def is_run_folder(path: str | os.PathLike[str]) -> bool:
+    folder = Path(path)
+    if os.path.isfile(folder / JOURNAL) or os.path.isfile(folder / OLDER_JOURNAL):
+        return True
+    return {"schema", "outcome", "attempts"} <= read_json(folder / REPORT).keys()
+
+
+def newest_run() -> Path:
+    configured = os.environ.get("RANKWATCH_RUN_DIR")
+    if configured and is_run_folder(configured):
+        return Path(configured)
+    with contextlib.suppress(OSError, ValueError):
+        return max((folder for folder in RUNS.iterdir() if is_run_folder(folder)), key=_start_time)
+    raise RankwatchError(f"no run in ./{RUNS}/: name a run folder or a log")
+
+
+def _start_time(folder: Path) -> float:
+    with contextlib.suppress(StopIteration, *_MALFORMED):
+        return float(next(read_events(folder / JOURNAL))["t"])
+    return folder.stat().st_mtime
+
+
+def read_json(path: Path) -> Json:
+    """A file of the run folder; empty if it is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def read_events(journal: Path) -> Iterator[Json]:
+    with contextlib.suppress(OSError), journal.open("rb") as lines:
+        for line in lines:
+            with contextlib.suppress(ValueError):
+                event = json.loads(line)
+                if isinstance(event, dict) and "kind" in event:
+                    yield event
+
+
+def read_history(folder: Path) -> History:
+    history = History()
+    first_event = None
+    for name in (OLDER_JOURNAL, JOURNAL):
+        for event in read_events(folder / name):
+            if event["kind"] == "run_started":
+                _check_schema(event, folder)
+                # A new journal repeats the run's first event; its summary follows, unless that was cut off.
+                if event == first_event:
+                    continue
+                first_event = event
+            with contextlib.suppress(*_MALFORMED):
+                history.apply(event)
+    return history
+
+
+def load_report(path: str | os.PathLike[str]) -> Report:
+    folder = Path(path)
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise RankwatchError(f"cannot read {folder}: a run folder is private to its owner")
+    saved = read_json(folder / REPORT)
+    _check_schema(saved, folder)
+    report = read_history(folder).report()
+    with contextlib.suppress(*_MALFORMED):
+        if report.outcome == "unknown" or (report.outcome == "running" and saved["outcome"] != "running"):
+            report = Report.from_json(saved)
+    if report.outcome in ("running", "unknown"):
+        from rankwatch.report.liveness import supervisor_state
+
+        if report.outcome == "unknown" or supervisor_state(folder) not in ("running", "suspended"):
+            report.outcome, report.verdict = "unknown", _cut_short()
+            if report.attempts and report.attempts[-1].ended is None:
+                report.attempts[-1].verdict = report.verdict
+    return report
+
+
+def _check_schema(content: Json, folder: Path) -> None:
+    if isinstance(content.get("schema"), int) and content["schema"] > SCHEMA:
+        raise RankwatchError(f"{folder} has format {content['schema']}, from a newer rankwatch: upgrade to read it")
+
+
+def _cut_short() -> Verdict:
+    return Verdict(
+        "unknown",
+        summary="The record stops before the job's end: the supervisor was killed, or its node or disk failed.",
+        confidence="low",
+        advice=["Run `rankwatch report` on the job's log, and look for a kill in `sacct` or `dmesg`."],
+    )

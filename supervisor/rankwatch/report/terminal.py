@@ -1,0 +1,128 @@
+"""Verdicts and reports as text. Whatever came from a job or a log passes through `printable`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from rankwatch.model import Attempt, Finding, Frame, Report, StackGroup, Verdict
+from rankwatch.text import duration, name_ranks, printable, shorten
+
+# So that a verdict fits one screen; the JSON and the HTML page have everything.
+_MOST_EVIDENCE = 4
+_MOST_STACKS = 3
+_MOST_FRAMES = 4
+_MOST_LISTED = 10
+_LONGEST_LINE = 400
+
+
+def headline(verdict: Verdict) -> str:
+    """`segfault on rank 1 (node1)`"""
+    where = f" on {name_ranks(verdict.ranks)}" if verdict.ranks else ""
+    hosts = ", ".join(verdict.hosts[:3]) + (", ..." if len(verdict.hosts) > 3 else "")
+    return f"{verdict.cause}{where}" + (f" ({hosts})" if hosts else "")
+
+
+def render_attempt(attempt: Attempt, notes: list[str] | None = None, numbered: bool = True) -> str:
+    """What happened, where in the user's code, the evidence, what was done, what to do."""
+    verdict = attempt.verdict
+    subject = f"attempt {attempt.number}" if numbered else "the job"
+    ending = "was stopped" if verdict.cause == "terminated" else "failed"
+    lines = [f"rankwatch: {subject} {ending}: {headline(verdict)}", f"  {verdict.summary}"]
+    if verdict.frame:
+        lines.append(f"    {_place(verdict.frame)}")
+    for entry in verdict.evidence[:_MOST_EVIDENCE]:
+        source = f"{_relative(entry.source)}:{entry.line}" if entry.line else entry.source
+        lines.append(f"  | {shorten(entry.text.strip(), 240)}  [{source}]")
+    for group in verdict.stacks[:_MOST_STACKS]:
+        lines += _stack(group, verdict)
+    if len(verdict.stacks) > _MOST_STACKS:
+        lines.append(f"  ... and {len(verdict.stacks) - _MOST_STACKS} more stacks in the report")
+    lines += [f"  {note}" for note in verdict.notes]
+    if attempt.reason:
+        lines.append(f"rankwatch: {attempt.reason}")
+    lines += [f"  {line}" for line in (*(notes or []), *verdict.advice)]
+    return _join(lines)
+
+
+def render_finding(finding: Finding) -> str:
+    where = f" on {name_ranks(finding.ranks)}" if finding.ranks else ""
+    summary = finding.summary.split("\n")
+    lines = [f"rankwatch: warning: {finding.kind}{where}: {summary[0]}"]
+    return _join(lines + [f"  {line}" for line in (*summary[1:], *finding.advice)])
+
+
+def render_success(report: Report) -> str:
+    restarts = sum(attempt.action in ("restart", "requeue") for attempt in report.attempts)
+    after = f" after {restarts} restart{'s' if restarts > 1 else ''}" if restarts else ""
+    share = f"; {report.useful_share:.0%} of its time was useful" if restarts and report.useful_share else ""
+    return f"rankwatch: the job finished{after}{share}"
+
+
+def render_report(report: Report) -> str:
+    failed = report.verdict.cause != "none"
+    last = report.attempts[-1] if report.attempts else None
+    ends_job = last is not None and failed and last.verdict.summary == report.verdict.summary
+    earlier = report.attempts[:-1] if ends_job else report.attempts
+    blocks = []
+    if len(report.attempts) > 1:
+        hidden = len(report.attempts) - _MOST_LISTED
+        rows = [f"  ... {hidden} earlier ones"] if hidden > 0 else []
+        blocks.append(_join(["rankwatch: attempts", *rows, *map(_attempt_row, report.attempts[-_MOST_LISTED:])]))
+    blocks += [render_finding(finding) for finding in report.findings[-_MOST_LISTED:]]
+    if report.skipped_samples:
+        rows = [
+            f"  sample {sample.get('index')}{' (' + sample['path'] + ')' if sample.get('path') else ''}: "
+            f"{sample.get('error')}"
+            for sample in report.skipped_samples[:_MOST_LISTED]
+        ]
+        blocks.append(_join([f"rankwatch: samples skipped: {len(report.skipped_samples)}", *rows]))
+    if not failed:
+        blocks += [render_attempt(attempt) for attempt in earlier if attempt.verdict.cause != "none"][-3:]
+        recovered = report.outcome == "succeeded"
+        blocks.append(render_success(report) if recovered else _join([f"rankwatch: {report.verdict.summary}"]))
+    elif ends_job and last is not None:
+        numbered = len(report.attempts) > 1 or last.started is not None
+        blocks.append(render_attempt(replace(last, verdict=report.verdict), numbered=numbered))
+    else:
+        blocks.append(render_attempt(Attempt(report.verdict), numbered=False))
+    return "\n".join(blocks)
+
+
+def _attempt_row(attempt: Attempt) -> str:
+    parts = [headline(attempt.verdict) if attempt.verdict.cause != "none" else "no failure"]
+    if attempt.steps is not None:
+        parts.append(f"{attempt.steps} steps")
+    if attempt.resumed_from:
+        parts.append(f"from {_relative(attempt.resumed_from)}")
+    parts += [f"{name} {value}" for name, value in attempt.changes.items()]
+    if attempt.recovery:
+        phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in attempt.recovery.items())
+        parts.append(f"back in {duration(sum(attempt.recovery.values()))} ({phases})")
+    return f"  {attempt.number}: {'; '.join(parts)}"
+
+
+def _stack(group: StackGroup, verdict: Verdict) -> list[str]:
+    at_fault = bool(set(group.ranks) & set(verdict.ranks)) or not verdict.ranks
+    frames = group.frames[-_MOST_FRAMES:]
+    if not at_fault:
+        from rankwatch.diagnose.logs import user_frame
+
+        own = user_frame(group.frames)
+        frames = [own] if own else frames[-1:]
+    return [f"  {name_ranks(group.ranks, capital=True)}, {group.label}:", *(f"    {_place(frame)}" for frame in frames)]
+
+
+def _place(frame: Frame) -> str:
+    return str(replace(frame, file=_relative(frame.file.rpartition("site-packages/")[2])))
+
+
+def _relative(path: str) -> str:
+    try:
+        return path.removeprefix(os.getcwd().rstrip("/") + "/")
+    except OSError:
+        return path
+
+
+def _join(lines: list[str]) -> str:
+    return "\n".join(printable(shorten(line, _LONGEST_LINE)) for line in lines)

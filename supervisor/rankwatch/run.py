@@ -1,0 +1,249 @@
+"""One run of the supervisor: the keeper, the stages, signals, and the outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import threading
+import time
+import zlib
+from dataclasses import replace
+from typing import Callable
+
+from rankwatch import __version__
+from rankwatch.cluster.placement import place
+from rankwatch.launch import signals
+from rankwatch.launch.command import Command, recognise
+from rankwatch.launch.keeper import make_private_folder, start_keeper
+from rankwatch.launch.output import Output
+from rankwatch.loop import AttemptLoop, Phase
+from rankwatch.model import SCHEMA, Json
+from rankwatch.outcome import conclude
+from rankwatch.probe import commands, state, tree
+from rankwatch.redaction import Redactor
+from rankwatch.report.recorder import Recorder
+from rankwatch.report.run_folder import STATE, read_json
+from rankwatch.settings import Settings
+from rankwatch.stage import Stage
+from rankwatch.watch.hub import Connection, Hub
+from rankwatch.watch.state import Event
+
+_BACKGROUND_GRACE = 2.0  # for what a finished command leaves running
+_RECORDER_GRACE = 10.0
+_REMEMBER_INTERVAL = 5.0
+
+
+class Run:
+    def __init__(self, command: Command, settings: Settings) -> None:
+        self.settings = settings
+        self.host = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+        self.cwd = command.cwd
+        placement = place(command, settings)
+        self._command = replace(command, env={**command.env, state.PLACE: commands.place_in_job(command.env)})
+        self._continued = placement.continued
+        self.output = Output()
+        self._redactor = Redactor({**command.env, "WEBHOOK": settings.notify_webhook or ""}, command.argv)
+        self.recorder = Recorder(placement.folder, self._redactor, self.output.say, placement.continued)
+        self._memories: Json = read_json(placement.folder / STATE).get("stages", {}) if placement.continued else {}
+        self._remembered_at = 0.0
+        self._loops: dict[str, AttemptLoop] = {}
+        self._ended: list[AttemptLoop] = []  # in the order in which they ended
+        self._unclosed: list[Stage] = []
+        self._stages_begun = 0
+        self._stop_signal: int | None = None
+        self._signals_to_stop = 0
+
+    def supervise(self) -> int:
+        """Run the command to its end, restarts included. Returns the exit status."""
+        self.private_folder = make_private_folder()
+        self._keeper, keeper_socket = start_keeper(self.output, self.private_folder)
+        _raise_file_limit()
+        self.hub = Hub(self.private_folder, self._introduce)
+        self._witness = signals.Witness()
+        signal_pipe = signals.catch_signals()
+        self.hub.watch(signal_pipe, lambda: self._on_signals(os.read(signal_pipe, 256)))
+        woken, self._wake = os.pipe()
+        self.hub.watch(woken, lambda: os.read(woken, 256))
+        self.output.start()
+        self._record_start()
+        keeper = self.hub.add(keeper_socket, self._keeper)
+        root = self._begin_stage(self._command, keeper)
+        self.recorder.start()
+
+        self._serve_until(lambda: root in self._ended)
+        self._wait_for_background()
+        tree.kill_descendants(self._keeper)
+        self._serve_until(lambda: not self._loops, _RECORDER_GRACE)
+        self._serve_until(lambda: self.output.drained or (self._signals_to_stop > 0 and self.output.blocked))
+        status = conclude(self, root, self._ended, self._stop_signal)
+        self.close_ended_stages()
+        self._serve_until(lambda: self.recorder.idle, _RECORDER_GRACE)
+        self._serve_until(lambda: self.output.drained or (self._signals_to_stop > 0 and self.output.blocked))
+        keeper.send("finish", status=0)
+        self._witness.close()
+        tree.send(self._keeper, signal.SIGCONT)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._keeper, 0)
+        return status
+
+    def _record_start(self) -> None:
+        self.recorder.record(
+            {
+                "kind": "run_started",
+                "schema": SCHEMA,
+                "t": time.time(),
+                "version": __version__,
+                "host": self.host,
+                "pid": os.getpid(),
+                "command": self._command.argv,
+                "cwd": self._command.cwd,
+                "continued": self._continued,
+            }
+        )
+
+    def _serve_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not condition() and (deadline is None or time.monotonic() < deadline):
+            # While a stage runs, its end wakes us; other conditions have to be looked at.
+            self.hub.poll(5.0 if "0" in self._loops else 0.005)
+
+    def _wait_for_background(self) -> None:
+        """A script may end while training that it put in the background goes on."""
+
+        def nothing_to_wait_for() -> bool:
+            return self._stop_signal is not None or not tree.descendants(self._keeper)
+
+        self._serve_until(nothing_to_wait_for, _BACKGROUND_GRACE)
+        if self.has_busy_stage():
+            self.output.say("the script has ended; waiting for the training that it left running")
+        while self.has_busy_stage():
+            self.hub.poll(1.0)
+
+    # Stages.
+
+    def _introduce(self, connection: Connection, message: Event) -> None:
+        if message["kind"] == "stage":
+            self._redactor.learn(message["env"], message["argv"])
+            command = recognise(message["argv"], message.pop("env"), message["cwd"], message["executable"])
+            self._begin_stage(command, connection)
+        elif loop := self._loops.get(str(message.get("launch")).partition(":")[0]):
+            connection.deliver = loop.stage.deliver
+
+    def _begin_stage(self, command: Command, holder: Connection) -> AttemptLoop:
+        stage = Stage(self, str(self._stages_begun), command, holder)
+        launchers_own = command.option("max-restarts") or ""
+        if launchers_own.isdecimal() and "max_restarts" not in self.settings.given:
+            stage.settings = replace(self.settings, max_restarts=int(launchers_own))
+        self._loops[stage.name] = loop = AttemptLoop(stage, outermost=not self._stages_begun)
+        self._stages_begun += 1
+        holder.deliver = stage.deliver
+        threading.Thread(target=self._run_stage, args=(loop,), name=f"stage {stage.name}", daemon=True).start()
+        return loop
+
+    def _run_stage(self, loop: AttemptLoop) -> None:
+        stage = loop.stage
+        try:
+            loop.run()
+        except Exception as error:
+            loop.step_aside(error)
+        finally:
+            self.output.remove_reader(stage.output_log.feed)
+            stage.features.call("finished")
+            if stage.watched or stage.name == "0":
+                self._unclosed.append(stage)
+            # Of the commands that were not training, only the last can matter to the outcome.
+            self._ended = [*(other for other in self._ended if other.stage.watched or other.stage.name == "0"), loop]
+            if stage.name != "0":
+                stage.holder.send("finish", status=loop.result.status)
+            del self._loops[stage.name]
+            os.write(self._wake, b".")
+
+    def close_ended_stages(self) -> None:
+        """Put off until the next stage or the run's end, so that the last one's features learn the outcome."""
+        while self._unclosed:
+            self._unclosed.pop().features.call("close")
+
+    @property
+    def saw_ranks(self) -> bool:
+        return any(loop.stage.saw_ranks for loop in (*self._ended, *list(self._loops.values())))
+
+    def has_busy_stage(self, below: Stage | None = None) -> bool:
+        """Whether a command inside the script is training, or has loaded torch and so may be about to."""
+        if below is not None and below.name != "0":
+            return False
+        inner = [loop for name, loop in list(self._loops.items()) if name != "0" and loop.phase is not Phase.DONE]
+        return any(loop.stage.watched or _has_torch(loop.stage.attempt.root_pid) for loop in inner)
+
+    # What outlives a requeue.
+
+    def recall(self, command: Command) -> Json:
+        return dict(json.loads(json.dumps(self._memories.get(_stage_key(command), {})))) if self._continued else {}
+
+    def remember(self, stage: Stage, now: bool = False) -> None:
+        if stage.watched and (now or time.monotonic() - self._remembered_at > _REMEMBER_INTERVAL):
+            self._remembered_at = time.monotonic()
+            memory = json.loads(json.dumps(stage.memory, default=str))
+            if memory != self._memories.get(_stage_key(stage.command)):
+                self._memories = {**self._memories, _stage_key(stage.command): memory}
+                self.recorder.write_file(STATE, {"stages": self._memories})
+
+    # Signals.
+
+    def _on_signals(self, numbers: bytes) -> None:
+        for number in numbers:
+            if number == signal.SIGWINCH:
+                self.output.copy_window_size()
+            elif number == signal.SIGTSTP:
+                self._suspend()
+            else:
+                self._pass_on_signal(number)
+
+    def _pass_on_signal(self, number: int) -> None:
+        if number in signals.STOP_SIGNALS:
+            self._stop_signal = self._stop_signal or number
+            self._signals_to_stop += 1
+        delivered = self._witness.got(number)
+        loops = list(self._loops.values())
+        # A script is bypassed by other signals, which would only kill its shell.
+        if number not in signals.STOP_SIGNALS and len(loops) > 1:
+            loops = [loop for loop in loops if loop.stage.name != "0"]
+        for loop in reversed(loops):
+            loop.stage.emit("signal", signal=number, delivered=delivered)
+
+    def _suspend(self) -> None:
+        """Ctrl-Z. The terminal stops only its own process group, and ranks are not in that."""
+        stages = [loop.stage for loop in list(self._loops.values())]
+        holders = {stage.holder.pid for stage in stages}
+        job = [pid for pid in tree.descendants(self._keeper) if pid not in holders]
+        for stage in stages:
+            stage.emit("suspended")
+        for pid in job:
+            tree.send(pid, signal.SIGSTOP)
+        signals.suspend_self()
+        for pid in job:
+            tree.send(pid, signal.SIGCONT)
+        self.output.copy_window_size()
+        for stage in stages:
+            stage.emit("continued")
+
+
+def _stage_key(command: Command) -> str:
+    """Tells a script's stages apart, but not by arguments that a requeue changes, such as the master's address."""
+    words = [word for word in command.script_arguments if not any(map(str.isdecimal, word))]
+    return f"{command.script} {zlib.crc32(os.fsencode(' '.join(words))):08x}"
+
+
+def _has_torch(pid: int | None) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+        return any(b"libtorch" in line for line in maps)
+    return False
+
+
+def _raise_file_limit() -> None:
+    """For a connection to each rank and worker. The keeper has been forked, so the job keeps its own limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536) if hard > 0 else 65536, hard))

@@ -1,0 +1,263 @@
+"""One supervised command: its events, its processes, and the view of it that features get."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import time
+from collections import deque
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable
+
+from rankwatch import features
+from rankwatch.feature import F
+from rankwatch.launch import signals
+from rankwatch.launch.command import Command
+from rankwatch.launch.environment import command_for_attempt
+from rankwatch.model import Finding, Frame, Json, Report, Verdict
+from rankwatch.probe import tree
+from rankwatch.recover.plan import Plan
+from rankwatch.report.terminal import render_finding
+from rankwatch.watch import dumps
+from rankwatch.watch.hub import Connection
+from rankwatch.watch.output_log import OutputLog
+from rankwatch.watch.state import AttemptState, Event
+
+if TYPE_CHECKING:
+    from rankwatch.run import Run
+
+_TICK_OFFSET = 0.05  # after the whole second, on which the ranks pulse
+_MOST_REPLAYED = 1000
+_MOST_QUEUED = 50_000
+
+
+class Stage:
+    """A shell script has one of these for itself and one for each launcher or Python command inside it."""
+
+    def __init__(self, run: Run, name: str, command: Command, holder: Connection) -> None:
+        self.run, self.name, self.command, self.holder = run, name, command, holder
+        self.settings = run.settings
+        self.host = run.host
+        self.run_dir: Path = run.recorder.folder
+        self.probe_dir = Path(run.private_folder)
+        self.memory: Json = run.recall(command)
+        self.features = features.Features(self)
+        self.attempt = AttemptState(0, Plan(), time.monotonic())
+        self.output_log = OutputLog(self.settings, self.say)
+        self.watched = False  # whether its attempts are on record, and the features are at work
+        self.saw_ranks = False
+        self.launch = ""
+        self.spared: set[int] = set()  # trees below the holder that are not the attempt's
+        self.ordered_end: tuple[Verdict, float] | None = None
+        self.stop_signal: int | None = None
+        self.stop_at = 0.0
+        self.stop_now = False  # a second Ctrl-C
+        self.holder_gone = False
+        self._launches = 0
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._before_watching: deque[Event] = deque(maxlen=_MOST_REPLAYED)
+        self._awaiting_leave: set[int] = set()
+        self._probe_errors: set[str] = set()
+        self._next_tick = 0.0
+
+    # The `Job` that features see.
+
+    @property
+    def output_blocked(self) -> bool:
+        return self.run.output.blocked
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        self.deliver({"kind": kind, "t": time.time(), "at": time.monotonic(), **fields})
+
+    def say(self, text: str) -> None:
+        self.run.output.say(text)
+
+    def warn(self, finding: Finding, key: str = "") -> None:
+        key = f"{finding.kind}:{key}"
+        if not self.run.recorder.has_finding(key):
+            self.say(render_finding(finding))
+        self.record("finding", key=key, finding=asdict(finding))
+
+    def end_attempt(self, verdict: Verdict, began_at: float | None = None) -> None:
+        self.ordered_end = self.ordered_end or (verdict, began_at or time.monotonic())
+
+    def ask(self, pid: int, kind: str, **fields: Any) -> None:
+        self.run.hub.send(pid, kind, **fields)
+
+    def stack_of(self, pid: int) -> list[Frame]:
+        return dumps.request_stack(self.run.private_folder, pid)
+
+    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
+        stopped_already = self.stop_signal is not None
+        self.handle_until(lambda: condition() or self.stop_now or (self.stop_signal and not stopped_already), timeout)
+        return bool(condition())
+
+    def feature(self, kind: type[F]) -> F | None:
+        return self.features.get(kind)
+
+    def report(self) -> Report:
+        return self.run.recorder.report()
+
+    def write_file(self, name: str, content: Json) -> None:
+        self.run.recorder.write_file(name, content)
+
+    # Starting.
+
+    def new_launch(self) -> str:
+        self._launches += 1
+        return f"{self.name}:{self._launches}"
+
+    def command_for(self, plan: Plan, launch: str) -> Command:
+        number, folder = self.attempt.number, self.run.private_folder
+        return command_for_attempt(self.command, plan, self.settings, number=number, launch=launch, directory=folder)
+
+    def order_start(self, command: Command, launch: str) -> None:
+        self.holder.send("start", launch=launch, executable=command.executable, argv=command.argv, env=command.env)
+
+    def start_attempt(self, plan: Plan, watch: bool) -> None:
+        self.attempt = AttemptState(self.run.recorder.next_attempt_number() if watch else 0, plan, time.monotonic())
+        self.ordered_end = None
+        self._awaiting_leave.clear()
+        self.run.output.remove_reader(self.output_log.feed)
+        self.output_log = OutputLog(self.settings, self.say)
+        if watch or self.command.kind == "script":
+            self.run.output.add_reader(self.output_log.feed)
+        self.launch = next(filter(None, self.features.call("start_attempt", plan)), "")
+        if not self.launch:
+            self.launch = self.new_launch()
+            self.order_start(self.command_for(plan, self.launch), self.launch)
+        if watch:
+            self.begin_watching()
+
+    def begin_watching(self) -> None:
+        """Put the attempt on record: a launcher's from its start, any other command's once it turns out to matter."""
+        attempt = self.attempt
+        if not attempt.number:
+            attempt.number = self.run.recorder.next_attempt_number()
+            self.run.output.remove_reader(self.output_log.feed)
+            self.run.output.add_reader(self.output_log.feed)
+        if not self.watched:
+            self.watched = True
+            self.run.close_ended_stages()
+        self.record(
+            "attempt_started",
+            started=time.time() - (time.monotonic() - attempt.started),
+            resumed_from=attempt.plan.checkpoint,
+            changes=dict(attempt.plan.changes),
+            command=self.command.argv,
+        )
+        self.features.load(*features.OF_A_NODE, *features.REPORTERS)
+        self.features.call("attempt_started")
+        while self._before_watching:
+            self._pass_on(self._before_watching.popleft())
+
+    # Events.
+
+    def deliver(self, event: Event) -> None:
+        """From any thread."""
+        if event["kind"] != "pulse" or self._events.qsize() < _MOST_QUEUED:
+            self._events.put(event)
+
+    def record(self, kind: str, **fields: Any) -> None:
+        self.run.recorder.record({"kind": kind, "t": time.time(), "attempt": self.attempt.number, **fields})
+
+    def handle_until(
+        self, condition: Callable[[], object], timeout: float, on_tick: Callable[[float], None] | None = None
+    ) -> bool:
+        """Handle events until `condition` holds or time is up. With `on_tick`, it is checked only after either."""
+        deadline = time.monotonic() + timeout
+        while True:
+            with contextlib.suppress(queue.Empty):
+                for _ in range(self._events.qsize()):
+                    self._handle(self._events.get_nowait())
+            now = time.monotonic()
+            if self._awaiting_leave and not self.saving():
+                while self._awaiting_leave:
+                    self.ask(self._awaiting_leave.pop(), "leave_given")
+            if condition():
+                return True
+            if now >= deadline:
+                return False
+            if on_tick is not None and now >= self._next_tick:
+                self._next_tick = (now - _TICK_OFFSET) // 1 + 1 + _TICK_OFFSET
+                on_tick(now)
+                continue
+            patient = on_tick is not None and not self._awaiting_leave
+            with contextlib.suppress(queue.Empty):
+                self._handle(self._events.get(timeout=min(deadline, self._next_tick if patient else now + 0.01) - now))
+
+    def saving(self) -> bool:
+        return not self.stop_now and any(self.features.call("saving", time.monotonic()))
+
+    def _handle(self, event: Event) -> None:
+        kind = event["kind"]
+        if event.get("launch", self.launch) != self.launch:
+            if kind == "signal_sent":
+                self.ask(event["pid"], "leave_given")
+            self.features.call("on_other_launch", event)
+            return
+        if kind == "signal_sent" and event["role"] == "launcher":
+            self._awaiting_leave.add(event["pid"])
+        elif kind == "holder_gone":
+            self.holder_gone = True
+        elif kind == "probe_error" and event["where"] not in self._probe_errors:
+            self._probe_errors.add(event["where"])
+            self.say(f"the probe's {event['where']} failed; the job goes on: {event['error']}")
+        try:
+            self.attempt.apply(event)
+        except (KeyError, TypeError):
+            return  # not from our probe, or not from this version of it
+        if self.watched:
+            self._pass_on(event)
+        elif kind != "pulse":
+            self._before_watching.append(event)
+        if kind == "rank":
+            self.saw_ranks = True
+            if not self.watched:
+                self.begin_watching()
+        elif kind == "signal":
+            self._on_signal(event["signal"], event["delivered"])
+
+    def _pass_on(self, event: Event) -> None:
+        if _is_worth_keeping(event):
+            self.run.recorder.record({**event, "attempt": self.attempt.number})
+        self.features.call("on_event", event)
+
+    def _on_signal(self, number: int, delivered: bool) -> None:
+        if number in signals.STOP_SIGNALS:
+            if self.stop_signal is not None:
+                # SIGTERM often comes twice without meaning more. So can SIGINT, by two routes at once.
+                self.stop_now |= number in (signal.SIGINT, signal.SIGQUIT) and time.monotonic() - self.stop_at > 0.2
+                return
+            self.stop_signal, self.stop_at = number, time.monotonic()
+            self.emit("stop_requested", signal=number)
+        elif any(self.features.call("takes_signal", number)):
+            return
+        if not delivered and self.attempt.status is None:
+            self.handle_until(lambda: self.attempt.root_pid or self.holder_gone, 1.0)
+            for pid in signals.polite_targets(self.attempt.root_pid) if self.attempt.root_pid else ():
+                self.signal(pid, number)
+
+    # Processes.
+
+    def processes(self) -> list[int]:
+        if not self.holder_gone:
+            return tree.descendants(self.holder.pid, without=self.spared)
+        known = [pid for pid, process in self.attempt.processes.items() if process.alive]
+        roots = {*known, *([self.attempt.root_pid] if self.attempt.root_pid and self.attempt.status is None else [])}
+        return [pid for root in roots if tree.is_running(root) for pid in (root, *tree.descendants(root))]
+
+    def signal(self, pid: int, number: int) -> None:
+        if pid in self.attempt.processes and number in (*signals.STOP_SIGNALS, signal.SIGKILL):
+            self.attempt.processes[pid].signals.setdefault(number, time.monotonic())
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
+def _is_worth_keeping(event: Event) -> bool:
+    if event["kind"] in ("hello", "gone") and event["role"] == "worker":  # they come and go with every epoch
+        return bool(event.get("status"))
+    return event["kind"] != "pulse" and not event["kind"].endswith("_sample")

@@ -1,0 +1,145 @@
+"""The supervisor's end of every probe's and holder's connection."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import selectors
+import socket
+import struct
+import threading
+import time
+from typing import Callable
+
+from rankwatch.model import Json
+from rankwatch.probe import tree
+from rankwatch.probe.link import SOCKET_NAME
+from rankwatch.watch import dumps
+from rankwatch.watch.state import Event
+
+_LONGEST_MESSAGE = 16 << 20
+_SEND_TIMEOUT = 2.0
+_PF_EXITING = 0x4
+_TIDY_INTERVAL = 60.0
+
+
+class Connection:
+    def __init__(self, peer: socket.socket, pid: int) -> None:
+        peer.settimeout(_SEND_TIMEOUT)
+        self.socket, self.pid = peer, pid
+        self.identity: Json = {}  # from "hello"; a holder has none
+        self.deliver: Callable[[Event], None] | None = None
+        self.unread = b""
+        self._lock = threading.Lock()
+
+    def send(self, kind: str, **fields: object) -> None:
+        with self._lock, contextlib.suppress(OSError):  # a peer that is gone is noticed by reading
+            self.socket.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+
+class Hub:
+    """`introduce` gets a connection's first message, and sets its `deliver`, which gets all of its events."""
+
+    def __init__(self, directory: str, introduce: Callable[[Connection, Event], None]) -> None:
+        self._directory = directory
+        self._introduce = introduce
+        self._selector = selectors.DefaultSelector()
+        self._by_pid: dict[int, Connection] = {}
+        self._closed: dict[Connection, float] = {}  # their processes have yet to end
+        self._tidied = time.monotonic()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(os.path.join(directory, SOCKET_NAME))
+        self._listener.listen(4096)
+        self.watch(self._listener.fileno(), self._accept)
+
+    def watch(self, file: int, on_readable: Callable[[], object]) -> None:
+        self._selector.register(file, selectors.EVENT_READ, on_readable)
+
+    def add(self, peer: socket.socket, pid: int) -> Connection:
+        connection = Connection(peer, pid)
+        self.watch(peer.fileno(), lambda: self._read(connection))
+        return connection
+
+    def send(self, pid: int, kind: str, **fields: object) -> None:
+        connection = self._by_pid.get(pid)
+        if connection is not None:
+            connection.send(kind, **fields)
+
+    def poll(self, timeout: float) -> None:
+        if self._closed:
+            waited = time.monotonic() - max(self._closed.values())
+            timeout = min(timeout, max(0.005, waited / 4))
+        for key, _ in self._selector.select(timeout):
+            key.data()
+        for connection in list(self._closed):
+            self._check_ended(connection)
+        if time.monotonic() - self._tidied > _TIDY_INTERVAL:
+            self._tidied = time.monotonic()
+            dumps.tidy(self._directory)
+
+    def _accept(self) -> None:
+        try:
+            peer, _ = self._listener.accept()
+        except OSError:  # out of file descriptors: try again when some are free
+            time.sleep(0.05)
+            return
+        pid, _, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i")))
+        self.add(peer, pid)
+
+    def _read(self, connection: Connection) -> None:
+        try:
+            data = connection.socket.recv(1 << 17)
+        except OSError:
+            data = b""
+        if not data:
+            self._close(connection)
+            return
+        *lines, connection.unread = (connection.unread + data).split(b"\n")
+        if len(connection.unread) > _LONGEST_MESSAGE:
+            connection.unread = b""
+        for line in lines:
+            try:
+                message = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(message, dict) and "kind" in message:
+                self._receive(connection, message)
+
+    def _receive(self, connection: Connection, message: Event) -> None:
+        if message["kind"] == "hello":
+            connection.identity = {name: message[name] for name in ("launch", "role", "rank")}
+            self._by_pid[connection.pid] = connection
+        elif message["kind"] == "rank":
+            connection.identity.update(role="rank", rank=message["rank"])
+        if connection.deliver is None:
+            self._introduce(connection, message)
+        self._deliver(connection, message)
+
+    def _deliver(self, connection: Connection, message: Event) -> None:
+        if connection.deliver is not None:
+            sender = {"pid": connection.pid, **connection.identity} if connection.identity else {}
+            connection.deliver({"t": time.time(), "at": time.monotonic(), **sender, **message})
+
+    def _close(self, connection: Connection) -> None:
+        self._selector.unregister(connection.socket.fileno())
+        connection.socket.close()
+        if connection.identity:
+            self._closed[connection] = time.monotonic()
+        else:
+            self._deliver(connection, {"kind": "holder_gone"})
+
+    def _check_ended(self, connection: Connection) -> None:
+        """A socket also closes on exec, and early in the interpreter's shutdown; so ask the kernel."""
+        if self._by_pid.get(connection.pid) is not connection:
+            del self._closed[connection]  # it has come back as a new program
+            return
+        fields = tree.stat_fields(connection.pid)
+        if fields and fields[0] not in b"ZX" and not int(fields[6]) & _PF_EXITING:
+            return
+        del self._closed[connection], self._by_pid[connection.pid]
+        # Its parent may not look for a while, but /proc has the status already. It shows 0 to those who may not know.
+        wait_status = int(fields[49]) if len(fields) > 49 else 0
+        status = os.waitstatus_to_exitcode(wait_status) if wait_status and not os.WIFSTOPPED(wait_status) else None
+        dump = dumps.fatal_dump(self._directory, connection.pid)
+        self._deliver(connection, {"kind": "gone", "status": status, "dump": dump})
