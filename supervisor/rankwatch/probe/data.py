@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from . import data_loaders, hooks, link, rank, stacks, state
+from . import data_fetch, data_loaders, hooks, link, rank, stacks, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def install() -> None:
     hooks.when_imported("torch.utils.data.dataloader", _watch_torch)
     hooks.when_imported("torch.utils.data._utils.signal_handling", _watch_workers)
     hooks.when_imported("torchdata.stateful_dataloader.stateful_dataloader", _watch_torchdata)
+    data_fetch.install()
     state.pulse_readers.append(_add_to_pulse)
     os.register_at_fork(after_in_child=_forget_in_child)
 
@@ -54,7 +55,10 @@ def _counting(next_data: Callable[[Any], Any]) -> Callable[[Any], Any]:
             _wait = (_wait[0], began, self.__dict__)
         try:
             batch = next_data(self)
+        except StopIteration:
+            raise
         except BaseException as error:
+            hooks.attempt(data_fetch.reached_script, error)
             hooks.hide_own_frame(error)
             raise
         finally:

@@ -1,0 +1,26 @@
+"""The samples skipped so far: one file that all of a node's ranks, workers and attempts share."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+
+NEW, KNOWN, REFUSED = "new", "known", "refused"
+
+
+def claim(directory: str, sample_id: str, limit: int) -> str:
+    """Enter a sample, unless it is there already or `limit` others are."""
+    with open(os.path.join(directory, "skipped-samples"), "a+") as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        try:
+            ledger.seek(0)
+            entered = ledger.read().split()
+            if sample_id in entered:
+                return KNOWN
+            if len(entered) >= limit:
+                return REFUSED
+            ledger.write(sample_id + "\n")
+            ledger.flush()
+            return NEW
+        finally:
+            fcntl.flock(ledger, fcntl.LOCK_UN)  # a child forked meanwhile would keep the lock past our close
