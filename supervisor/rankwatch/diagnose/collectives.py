@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
 
-from rankwatch.diagnose.stall_stacks import MAYBE_COLLECTIVE, POINT_TO_POINT, communication, waits_for_gpu
+from rankwatch.diagnose.stall_stacks import (
+    MAYBE_COLLECTIVE,
+    POINT_TO_POINT,
+    communication,
+    has_own_timeout,
+    waits_for_gpu,
+)
 from rankwatch.diagnose.stall_views import RankView, members_of
 from rankwatch.model import Json
 
@@ -72,6 +78,8 @@ def wait_graph(views: Iterable[RankView]) -> WaitGraph:
     finder = _WaitFinder(graph.views, world_size)
     for view in graph.views.values():
         waits = finder.waits_of(view) if view.state == "running" and view.quiet >= _SETTLED else []
+        if has_own_timeout(view.stack):
+            waits = [replace(wait, timeout=None) for wait in waits]
         graph.waits += waits
         if waits and _is_blocked(view, waits):
             graph.blocked[view.rank] = waits[0]

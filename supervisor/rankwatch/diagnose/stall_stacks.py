@@ -39,6 +39,13 @@ def communication(stack: Rows) -> str:
     return "wait" if ".wait()" in code and "os.wait" not in code else ""
 
 
+def has_own_timeout(stack: Rows) -> bool:
+    """Whether the stack ends in a barrier to which the group's timeout does not apply."""
+    op = communication(stack)
+    callers = [row[3] for row in stack if "torch/distributed/" not in row[0]]
+    return op == "monitored_barrier" or (op == "barrier" and any("timeout" in code for code in callers[-1:]))
+
+
 def waits_for_gpu(stack: Rows) -> bool:
     """Whether the innermost line is one that blocks, spinning, until the GPU has caught up."""
     if not stack:

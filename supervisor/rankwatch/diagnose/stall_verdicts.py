@@ -16,6 +16,10 @@ _UNEVEN = (
     "Give every rank the same number of batches (DistributedSampler does), or wrap the loop in "
     "torch.distributed.algorithms.Join."
 )
+SAME_COLLECTIVES = (
+    "Every rank must call the same collectives in the same order, with the same sizes. "
+    "Look for one under a condition that differs between ranks."
+)
 _EXPECT_PAUSE = "If the pause is intended, call rankwatch.expect_pause(seconds) before it, or raise --hang-timeout."
 
 
@@ -177,11 +181,21 @@ def exited_early(graph: WaitGraph, ranks: list[int]) -> Verdict:
     return verdict
 
 
-def mismatched(graph: WaitGraph, mismatch: Mismatch) -> Verdict:
-    camps = sorted(mismatch.camps.items(), key=lambda camp: len(camp[1]))
-    parts = [f"{name_ranks(ranks)} entered {' '.join(filter(None, kind))}" for kind, ranks in camps[:_MOST_LINES]]
+def _camps(mismatch: Mismatch) -> list[tuple[tuple[str, str], list[int]]]:
+    return sorted(mismatch.camps.items(), key=lambda camp: len(camp[1]))[:_MOST_LINES]
+
+
+def mismatch_sentence(mismatch: Mismatch) -> tuple[str, list[str]]:
+    """The summary, and its clause on each camp, smallest first."""
+    parts = [f"{name_ranks(ranks)} entered {' '.join(filter(None, kind))}" for kind, ranks in _camps(mismatch)]
     where = f"At collective #{mismatch.number}, " if mismatch.number else "The ranks wait for each other: "
-    verdict = _verdict("collective_mismatch", graph, mismatch.culprits, where + ", but ".join(parts) + ".", "running")
+    return where + ", but ".join(parts) + ".", parts
+
+
+def mismatched(graph: WaitGraph, mismatch: Mismatch) -> Verdict:
+    camps = _camps(mismatch)
+    summary, parts = mismatch_sentence(mismatch)
+    verdict = _verdict("collective_mismatch", graph, mismatch.culprits, summary, "running")
     places = ["" if mismatch.ran_on else _at(graph.views[ranks[0]].stack) for _, ranks in camps]
     verdict.evidence = [Evidence(part + at, "probe") for part, at in zip(parts, places)]
     if mismatch.ran_on:
@@ -192,10 +206,7 @@ def mismatched(graph: WaitGraph, mismatch: Mismatch) -> Verdict:
     if not verdict.ranks:
         verdict.notes.append("No side is a majority, so no rank is blamed.")
     _explain_uneven(verdict, graph)
-    verdict.advice.append(
-        "Every rank must call the same collectives in the same order, with the same sizes. "
-        "Look for one under a condition that differs between ranks."
-    )
+    verdict.advice.append(SAME_COLLECTIVES)
     return verdict
 
 

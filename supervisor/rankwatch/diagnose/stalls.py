@@ -55,6 +55,7 @@ class Notice:
     text: str
     finding: Finding | None = None  # recorded in place of printing the text
     with_stacks: bool = False
+    extended: Wait | None = None  # the wait whose timeout was extended
 
 
 @dataclass
@@ -82,6 +83,14 @@ def is_working(view: RankView, within: float = RECENT) -> bool:
     return view.state == "running" and (bool(view.hold) or view.idle < within)
 
 
+def late_rank_works(graph: WaitGraph, wait: Wait) -> bool:
+    """Whether a rank that is waited for has worked since the wait began, and has not been idle for long since."""
+    breather = min(max(wait.timeout or 0, RECENT), _LONGEST_BREATHER)
+    within = min(breather, max(wait.seconds - RECENT, 0.9))
+    # An idle rank may wait, outside any collective, for one that works. If none is missing, the transfer may be slow.
+    return any(is_working(view, within) for view in (graph.free if graph.roots else graph.views.values()))
+
+
 def hang_place(verdict: Verdict) -> str:
     return f"{verdict.frame.file}:{verdict.frame.line}" if verdict.frame else ""
 
@@ -106,8 +115,10 @@ class _Judge:
         if any(view.hold in ("saving", "output") and view.state == "running" for view in self.free):
             self.judgement.verdict = None
 
-    def _end(self, verdict: Verdict, age: float) -> bool:
-        self.judgement.verdict, self.judgement.age = verdict, age
+    def _end(self, verdict: Verdict) -> bool:
+        # Not from when the wait began: a checkpoint that the late rank saved meanwhile is a good one.
+        self.judgement.age = min(view.idle for view in self.views if view.live)
+        self.judgement.verdict = verdict
         return True
 
     def _tell(self, key: str, text: str, with_stacks: bool = False) -> bool:
@@ -136,7 +147,7 @@ class _Judge:
             unseen = mismatch.group_size > sum(map(len, mismatch.camps.values()))
             if unseen and not mismatch.culprits and not mismatch.ran_on and self.waited < 2 * SETTLED:
                 return True
-            return self._end(words.mismatched(graph, mismatch), self.waited)
+            return self._end(words.mismatched(graph, mismatch))
         if self.waited < SETTLED:
             return False
         left = [
@@ -146,25 +157,22 @@ class _Judge:
             or (view.still >= SETTLED and is_leaving(view.stack))
         ]
         if left:
-            return self._end(words.exited_early(graph, left), self.waited)
+            return self._end(words.exited_early(graph, left))
         halted = [view.rank for view in self.roots if view.state == "stopped" and view.state_for >= SETTLED]
         if halted and self.limits.hang_timeout != "off":
-            return self._end(words.stopped(graph, halted), self.waited)
+            return self._end(words.stopped(graph, halted))
         return False
 
     def _deadline(self) -> bool:
         """The script's own timeout, which torch no longer enforces where the probe has extended it."""
-        for wait in self.graph.waits:
-            if wait.group and self.graph.views[wait.rank].groups[wait.group].get("timed_out"):
-                return self._end(words.timed_out(self.graph, wait, self._late_rank_works(wait)), wait.seconds)
         # Where torch has the real timeout, it gets to fire first: the script may mean to catch that.
         overdue = (w for w in self.graph.waits if w.timeout and w.seconds >= w.timeout + (0 if w.extended else SETTLED))
         late = next(overdue, None)
         if late is None or late.timeout is None:
             return False
         if late.op == "init_process_group":
-            return late.extended and self._end(words.never_met(self.graph), late.seconds)
-        if self._late_rank_works(late):
+            return late.extended and self._end(words.never_met(self.graph))
+        if late_rank_works(self.graph, late):
             if late.extended and late.seconds < self.limits.max_pause:
                 self._tell_of_extension(late, late.timeout)
             return False
@@ -172,14 +180,7 @@ class _Judge:
         if late.seconds < (2 * SETTLED if self.graph.unheard else SETTLED):
             return False
         reason = f", past the script's timeout of {duration(late.timeout)}"
-        return self._end(words.timed_out(self.graph, late, False, reason), late.seconds)
-
-    def _late_rank_works(self, wait: Wait) -> bool:
-        breather = min(max(wait.timeout or 0, RECENT), _LONGEST_BREATHER)
-        # With no rank missing, the collective itself may be at work, moving data.
-        return any(
-            is_working(view, min(breather, max(RECENT, wait.seconds - RECENT))) for view in self.roots or self.views
-        )
+        return self._end(words.timed_out(self.graph, late, False, reason))
 
     def _tell_of_extension(self, wait: Wait, timeout: float) -> None:
         working = [view for view in self.roots if is_working(view)]
@@ -191,7 +192,7 @@ class _Judge:
             f"up to {duration(self.limits.max_pause)}."
         )
         finding = Finding("collective_timeout", self.graph.roots, summary)
-        self.judgement.notice = Notice(f"extended {wait.group}", summary, finding)
+        self.judgement.notice = Notice(f"extended {wait.group}", summary, finding, extended=wait)
 
     def _starting(self) -> bool:
         if has_progressed(self.views):
@@ -201,7 +202,7 @@ class _Judge:
         meeting = any(wait.op == "init_process_group" for wait in graph.waits)
         paused = any(view.hold for view in self.views)
         if not isinstance(limits.startup_timeout, str) and seconds >= limits.startup_timeout and not paused:
-            return self._end(words.never_met(graph) if meeting else words.never_started(graph, seconds), seconds)
+            return self._end(words.never_met(graph) if meeting else words.never_started(graph, seconds))
         if meeting:
             if self.waited >= limits.notice_after(_NOTICE_AFTER / 2):
                 self._tell(f"rendezvous {_stage(self.waited)}", words.rendezvous(graph))
@@ -224,7 +225,8 @@ class _Judge:
                 reason = ", the most that max_pause allows"
                 verdict = words.timed_out(graph, longest, any(map(is_working, self.roots)), reason)
                 verdict.details["max_pause_reached"] = True
-                return self._end(verdict, self.waited)
+                verdict.advice[:] = ["If that work does take this long, raise max_pause."]
+                return self._end(verdict)
             return True
         # An idle rank may be waiting, outside any collective, for one that works.
         witnesses = self.free if self.roots else [view for view in self.views if view.live]
@@ -254,7 +256,7 @@ class _Judge:
     def _act_or_warn(self, verdict: Verdict, idle: float, patience: float) -> bool:
         graph = self.graph
         if idle >= patience and not graph.unheard:
-            return self._end(verdict, max(idle, self.waited))
+            return self._end(verdict)
         if idle < min(patience / 2, _NOTICE_AFTER if graph.waits else _LONE_NOTICE_AFTER):
             return True
         if graph.unheard:

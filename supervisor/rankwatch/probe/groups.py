@@ -247,4 +247,5 @@ def _describe_exception(error: BaseException, fields: dict[str, Any]) -> None:
     with _reading:
         groups = [known for known in _known.values() if "gloo" in known.backends]
         by_name = recorder.latest("gloo") if groups else {}
+        fields["members"] = {known.key("gloo"): known.ranks for known in groups}
         fields["operations"] = {known.key("gloo"): by_name[known.name] for known in groups if known.name in by_name}

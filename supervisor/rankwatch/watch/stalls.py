@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import signal
 from typing import TYPE_CHECKING
 
-from rankwatch.diagnose import stall_stacks, stalls
-from rankwatch.diagnose.collectives import WaitGraph
+from rankwatch.diagnose import stall_hindsight, stall_stacks, stalls
+from rankwatch.diagnose.collectives import Wait, WaitGraph
 from rankwatch.diagnose.stall_verdicts import stack_groups
 from rankwatch.diagnose.stall_views import RankView
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Json, Verdict
+from rankwatch.recover.timeouts import how_to_keep
 from rankwatch.text import name_ranks
 from rankwatch.watch.activity import Family
 from rankwatch.watch.rank_tracker import RankTracker
@@ -21,6 +23,7 @@ _LONGEST_TICK = 3.0  # a longer gap means that we were suspended, or that the ma
 _STALLED_AFTER = 2.0
 _REMOTE_VIEWS_LAST = 10.0
 _NO_RANK_AFTER = 300.0
+_STALL_REMEMBERED = 90.0  # NCCL's watchdog aborts a minute after the timeout
 
 
 class StallWatch(Feature):
@@ -83,17 +86,23 @@ class StallWatch(Feature):
         stalled = any(view.quiet >= _STALLED_AFTER for view in local)
         self.job.emit("views_sample", views=[view.to_json() for view in local], stalled=stalled)
         self.job.emit("activity_sample", ranks={view.rank: _activity(view, graph) for view in local})
+        if self._own_verdict is not None or any(view.state == "failed" for view in local):
+            return
         if graph.waits:
             self._last_stall, self._last_stall_at = graph, now
-        if self.job.attempt.fault_at is not None or self._own_verdict is not None:
-            return
-        if judgement.verdict is not None:
-            self._own_verdict = judgement.verdict
-            self.job.end_attempt(judgement.verdict, began_at=now - judgement.age)
+        if self._last_stall and any(group.get("timed_out") for view in local for group in view.groups.values()):
+            # NCCL's watchdog lingers for a minute, while the rank may run on with garbage.
+            self._end(stall_hindsight.after_timeout(self._last_stall), self._last_stall_at - 1)
+        elif judgement.verdict is not None:
+            self._end(judgement.verdict, now - judgement.age)
         elif judgement.notice is not None:
             self._tell(judgement.notice, graph)
         elif not local and self._clock >= _NO_RANK_AFTER:
             self._tell(stalls.no_signal(self._clock), graph)
+
+    def _end(self, verdict: Verdict, began_at: float) -> None:
+        self._own_verdict = verdict
+        self.job.end_attempt(verdict, began_at=began_at)
 
     def _limits(self, local: list[RankView]) -> stalls.Limits:
         memory, settings = self._memory, self.job.settings
@@ -117,16 +126,38 @@ class StallWatch(Feature):
             return
         self._told.add(notice.key)
         if notice.finding is not None:
+            if notice.extended is not None:
+                notice.finding.advice += self._advise_on_extension(notice.extended)
             self.job.warn(notice.finding, notice.key)
             return
         stacks = Verdict("hang", stacks=stack_groups(graph, "idle")).to_json()["stacks"] if notice.with_stacks else []
         self.job.emit("stall", text=notice.text, stacks=stacks[:16])
         self.job.say(notice.text)
 
+    def _advise_on_extension(self, wait: Wait) -> list[str]:
+        groups = (tracker.groups.get(wait.group or "") for tracker in self._trackers.values())
+        edit = how_to_keep(4 * (wait.timeout or 0), next(filter(None, groups), None))
+        return [f"Without rankwatch this would have failed. Allow for it in the script: for example, {edit}."]
+
     def refine(self, verdict: Verdict) -> Verdict:
+        if verdict is not self._own_verdict and "blocked" not in verdict.details:
+            verdict = self._with_hindsight(verdict)
         if verdict.cause == "hang":
             hangs, where = self._memory["hangs"], stalls.hang_place(verdict)
             hangs[where] = hangs.get(where, 0) + 1
+        return verdict
+
+    def _with_hindsight(self, verdict: Verdict) -> Verdict:
+        ranks = self.job.attempt.ranks
+        if verdict.cause in ("collective_mismatch", "aborted", "peer_lost"):
+            raised = {rank: process.exception for rank, process in ranks.items() if process.exception}
+            operations = {rank: event["operations"] for rank, event in raised.items() if "operations" in event}
+            members = {key: spec for event in raised.values() for key, spec in event.get("members", {}).items()}
+            aborted = [rank for rank, process in ranks.items() if process.status == -signal.SIGABRT]
+            verdict = stall_hindsight.with_last_operations(verdict, operations, members, aborted)
+        failed_at = self.job.attempt.fault_at or self._ticked_at or 0.0
+        if self._last_stall is not None and failed_at - self._last_stall_at < _STALL_REMEMBERED:
+            verdict = stall_hindsight.with_stall(verdict, self._last_stall)
         return verdict
 
 

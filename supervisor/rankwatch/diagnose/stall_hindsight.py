@@ -1,0 +1,95 @@
+"""Add what was seen of a stall to a verdict that came another way: a timeout's exception, an abort."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rankwatch.diagnose import stall_verdicts as words
+from rankwatch.diagnose.collectives import Mismatch, WaitGraph, disagreement, recorded_mismatch
+from rankwatch.diagnose.stall_views import members_of
+from rankwatch.diagnose.stalls import SETTLED, late_rank_works
+from rankwatch.model import Evidence, Json, Verdict
+from rankwatch.text import name_ranks
+
+# A watchdog's abort, or the lost connection that follows a timeout, may be all that the ranks showed.
+_MAY_HIDE_A_TIMEOUT = ("aborted", "peer_lost", "nccl_error", "unknown")
+_TOO_SHORT_TO_TELL = 1.9
+
+
+def with_stall(verdict: Verdict, stall: WaitGraph) -> Verdict:
+    """`stall` is how things stood just before the attempt failed."""
+    wait = stall.waits[0]
+    if wait.op == "init_process_group":
+        if verdict.cause == "rendezvous_failed":
+            seen = words.never_met(stall)
+            verdict.ranks, verdict.stacks = verdict.ranks or seen.ranks, seen.stacks
+            verdict.notes.append(seen.summary)
+        return verdict
+    was_due = wait.timeout is not None and not wait.extended and wait.seconds >= max(wait.timeout - SETTLED, 1)
+    if verdict.cause != "collective_timeout" and not (was_due and verdict.cause in _MAY_HIDE_A_TIMEOUT):
+        return verdict
+    seen = after_timeout(stall)
+    if not seen.ranks and verdict.ranks and seen.cause == verdict.cause:
+        verdict.stacks = verdict.stacks or seen.stacks  # torch named a rank that we could not see
+        return verdict
+    seen.evidence[:0] = verdict.evidence[:1]
+    seen.details.update({name: value for name, value in verdict.details.items() if value is not None})
+    if seen.ranks and seen.cause == "collective_timeout":
+        seen.notes.append(f"The error came from a rank that only waited, such as rank {wait.rank}.")
+    return seen
+
+
+def after_timeout(stall: WaitGraph) -> Verdict:
+    """The verdict on a stall in which torch's own timeout has fired."""
+    if mismatch := recorded_mismatch(stall, 0):
+        return words.mismatched(stall, mismatch)
+    wait = stall.waits[0]
+    working = late_rank_works(stall, wait)
+    verdict = words.timed_out(stall, wait, working, " and timed out")
+    if not working and wait.seconds < _TOO_SHORT_TO_TELL:
+        verdict.details.pop("late_rank_working", None)
+        del verdict.details["waited_s"]
+    return verdict
+
+
+def with_last_operations(
+    verdict: Verdict, operations: Mapping[int, Json], members: Mapping[str, str], aborted: list[int]
+) -> Verdict:
+    """Find the odd rank of a gloo size mismatch, from the last `operations` of the ranks that raised, by group.
+
+    gloo aborts the rank that is sent more than it expects, odd or not. So that rank had the smaller size.
+    """
+    for key, spec in members.items():
+        by_number: dict[int, dict[int, tuple[str, str]]] = {}
+        for rank, groups in operations.items():
+            for operation in groups.get(key, ()):
+                if operation["number"] is not None:
+                    by_number.setdefault(operation["number"], {})[rank] = (operation["op"], operation["sizes"])
+        group = members_of(spec)
+        silent = [rank for rank in aborted if rank in group and rank not in operations]
+        for number, entered in sorted(by_number.items()):
+            if camps := disagreement(entered):
+                camps[min(camps, key=_elements)] += silent
+                return _mismatch(verdict, Mismatch(number, camps, len(group)))
+        if by_number and silent and verdict.cause == "collective_mismatch":
+            number = max(by_number)
+            op, sizes = next(iter(by_number[number].values()))
+            if sizes and len(by_number[number]) + len(silent) == len(group):
+                camps = {(op, sizes): sorted(by_number[number]), (op, "of a smaller size"): silent}
+                return _mismatch(verdict, Mismatch(number, camps, len(group)))
+    return verdict
+
+
+def _elements(signature: tuple[str, str]) -> int:
+    return int(signature[1].partition("[")[2].rstrip("]") or 0)
+
+
+def _mismatch(verdict: Verdict, mismatch: Mismatch) -> Verdict:
+    innocent = sorted(set(verdict.ranks) - set(mismatch.culprits))
+    verdict.cause, verdict.ranks, verdict.hosts = "collective_mismatch", mismatch.culprits, []
+    verdict.summary, parts = words.mismatch_sentence(mismatch)
+    verdict.evidence += [Evidence(part, "probe") for part in parts]
+    verdict.advice = [words.SAME_COLLECTIVES]
+    if innocent:
+        verdict.notes.append(f"{name_ranks(innocent, capital=True)} only noticed it.")
+    return verdict

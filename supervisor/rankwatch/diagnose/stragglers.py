@@ -1,0 +1,100 @@
+"""Find a rank that keeps the others waiting, from its collective count at the moment of each pulse.
+
+A rank that has entered fewer collectives than its peers is being waited for. The share of samples in which that is so
+is the share of the time that it costs them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from rankwatch.model import Finding
+from rankwatch.text import duration
+
+WINDOW = 120
+# The fewer the samples, the larger the share that chance cannot explain.
+_ENOUGH = ((10, 0.75), (25, 0.45), (60, 0.3), (WINDOW, 0.2))
+_FEWEST_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Reading:
+    at: float  # on the node's clock
+    steps: int
+    counts: Mapping[str, int]  # by group
+    data_wait: float  # seconds spent waiting for batches so far
+
+
+@dataclass(frozen=True)
+class Sample:
+    readings: Mapping[int, Reading]
+    behind: frozenset[int]
+
+
+def sample(readings: Mapping[int, Reading], step_seconds: float) -> Sample:
+    """A peer's lead counts only if it was not read later, since the lead could have come about in between."""
+    slack = 0.05 * step_seconds
+    behind = set()
+    for rank, own in readings.items():
+        leads = [
+            any(other.counts.get(key, count) > count for key, count in own.counts.items())
+            for peer, other in readings.items()
+            if peer != rank and other.at <= own.at + slack and not other.counts.keys().isdisjoint(own.counts)
+        ]
+        if leads and 2 * sum(leads) >= len(leads):
+            behind.add(rank)
+    return Sample(readings, frozenset(behind))
+
+
+def find_straggler(samples: Sequence[Sample]) -> Finding | None:
+    for count, least_share in reversed(_ENOUGH):
+        if len(samples) >= count and (finding := _find(samples[-count:], least_share)):
+            return finding
+    return None
+
+
+def _find(samples: Sequence[Sample], least_share: float) -> Finding | None:
+    first, last = samples[0].readings, samples[-1].readings
+    shares = {rank: sum(rank in taken.behind for taken in samples) / len(samples) for rank in last}
+    rank = max(shares, key=lambda rank: shares[rank])
+    others = [other for other in shares if other != rank]
+    steps = last[rank].steps - first[rank].steps
+    share = shares[rank] - median(shares[other] for other in others)
+    if share < least_share or steps < _FEWEST_STEPS or _counts_differ_honestly(samples, rank, steps):
+        return None
+    seconds = last[rank].at - first[rank].at
+    waited = {other: (last[other].data_wait - first[other].data_wait) / seconds for other in shares}
+    loading = waited[rank] - median(waited[other] for other in others)
+    in_loader = loading >= share / 2
+    share = min(loading, 1.0) if in_loader else share  # that one is measured, not sampled
+    summary = (
+        f"Rank {rank} keeps the others waiting for about {share:.0%} of the time "
+        f"({_brief(share * seconds / steps)} of each {_brief(seconds / steps)} step), "
+        f"in {'data loading' if in_loader else 'compute'}."
+    )
+    advice = (
+        "Check its share of the data, its storage, and whether its DataLoader workers get enough cores."
+        if in_loader
+        else "Check its GPU for throttling and other users, and whether it has larger batches or work of its own."
+    )
+    return Finding("straggler", [rank], summary, [advice])
+
+
+def _counts_differ_honestly(samples: Sequence[Sample], rank: int, steps: int) -> bool:
+    """gloo also counts sends and receives. Then a rank never draws level, or falls ever further behind."""
+    for key, last in samples[-1].readings[rank].counts.items():
+        per_step = (last - samples[0].readings[rank].counts.get(key, 0)) / steps
+        gaps = [
+            max(reading.counts.get(key, 0) for reading in taken.readings.values())
+            - taken.readings[rank].counts.get(key, 0)
+            for taken in samples
+        ]
+        if min(gaps) > max(per_step, 0) or (min(gaps) > 0 and len(samples) < _ENOUGH[1][0]):
+            return True
+    return False
+
+
+def _brief(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else duration(seconds)
