@@ -1,0 +1,105 @@
+"""How many DataLoader workers fit, by what was measured when a resource ran out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rankwatch.model import Json, Verdict
+from rankwatch.text import size
+
+# A measurement taken as the resource ran out shows what the workers had got so far, not what they wanted.
+_STILL_GROWING = 2.0
+_MARGIN = 1.25
+_WORKERS_MATTER = 0.2  # their share of a resource, below which fewer of them would not help
+_BATCHES_IN_THE_RANK = 2  # the one in use, and the next as it arrives
+
+
+@dataclass(frozen=True)
+class Fit:
+    workers: int  # for each rank
+    why: str
+
+
+@dataclass(frozen=True)
+class Loaders:
+    workers: int  # for each rank, in the attempt that ended
+    prefetch_factor: int
+    ranks: int  # on this node
+    batches: int  # the most that a rank had received
+
+
+def workers_that_fit(verdict: Verdict, loaders: Loaders) -> Fit | None:
+    """Fewer than there were, or None if the evidence does not point to the workers."""
+    if verdict.cause == "host_oom":
+        fit = _fit_memory(verdict.details, loaders)
+    elif verdict.cause == "shm_exhausted":
+        fit = _fit_shared_memory(verdict.details.get("shm", {}), loaders)
+    elif verdict.cause == "fd_exhausted":
+        fit = _fit_descriptors(verdict.details.get("open_files", {}), loaders)
+    else:
+        return None
+    if fit is None or (verdict.details.get("planned") and fit.workers >= loaders.workers):
+        return None
+    return Fit(max(0, min(fit.workers, loaders.workers - 1)), fit.why)
+
+
+def _fit_memory(details: Json, loaders: Loaders) -> Fit | None:
+    memory, worker_killed = details.get("memory"), details.get("oom_victim") == "worker"
+    unmeasured = Fit(loaders.workers // 2, "A worker was the largest process when memory ran out.")
+    if memory is None:
+        return unmeasured if worker_killed else None
+    held, count, available = memory["in_workers"], memory["worker_count"], memory["available"]
+    seen_nearly_full = available < _WORKERS_MATTER * memory["limit"]
+    if memory["ranks_growing"] and held < memory["in_ranks"]:
+        return None
+    if not count or held < _WORKERS_MATTER * (held + memory["in_ranks"]):
+        return unmeasured if worker_killed and not seen_nearly_full else None
+    planned, killed = details.get("planned"), "oom_victim" in details
+    if not (planned or killed or seen_nearly_full):
+        return None  # one allocation was refused with memory to spare, and would be again
+    room, largest = held + available, memory["largest_worker"]
+    growing = memory["workers_growing"] or not seen_nearly_full
+    # All of them did not fit, or soon would not, whatever the last sample showed.
+    share = min(1.0, room / (largest * count)) / (_STILL_GROWING if growing else _MARGIN)
+    workers = max(int(loaders.workers * share), 1 if planned or loaders.workers > 1 else 0)
+    state = " and still growing" if growing else ""
+    return Fit(workers, f"{_workers(count)} had {size(room)} to share; the largest was at {size(largest)}{state}.")
+
+
+def _fit_shared_memory(shm: Json, loaders: Loaders) -> Fit:
+    count = loaders.workers * loaders.ranks
+    batch = max(shm.get("largest_tensor", 0), shm.get("most_in_one_worker", 0) / loaders.prefetch_factor)
+    if not batch:
+        space = f" ({size(shm['size'])})" if shm else ""
+        return Fit(loaders.workers // 2, f"The batches that {_workers(count)} keep ready did not fit /dev/shm{space}.")
+    room = max(0, shm["size"] - shm["used_by_others"])
+    batches = room / _MARGIN / loaders.ranks / batch - _BATCHES_IN_THE_RANK
+    workers = int(batches / loaders.prefetch_factor)
+    if workers >= loaders.workers:  # by that sum they fitted, so a batch is more than was seen of it
+        workers = loaders.workers // 2
+    why = (
+        f"Each worker keeps {loaders.prefetch_factor} batches of {size(batch)} or more ready, "
+        f"and /dev/shm has {size(room)} for {_workers(count)}."
+    )
+    return Fit(workers, why)
+
+
+def _fit_descriptors(files: Json, loaders: Loaders) -> Fit | None:
+    if not files:
+        return None
+    limit, tensors = files["limit"], files["tensors"]
+    held = tensors + min(files["pipes"], 4 * loaders.workers + 8)  # a worker takes four, and their common queue some
+    if held < _WORKERS_MATTER * limit:
+        return None
+    if tensors >= loaders.batches > 4 * loaders.prefetch_factor * loaders.workers and tensors > limit / 2:
+        why = f"The script keeps {tensors} tensors from workers, each with a descriptor, of {limit} allowed."
+        return Fit(0, why)
+    room = limit - (files["tensors"] + files["pipes"] + files["sockets"] + files["files"] - held)
+    # If the limit was reached while they were starting, the pipes tell how many of them had.
+    started = min(loaders.workers, max(1, files["pipes"] // 4))
+    workers = int(started * min(1.0, room / held) / _STILL_GROWING)
+    return Fit(workers, f"The workers and their batches held {held} of the {limit} descriptors allowed.")
+
+
+def _workers(count: int) -> str:
+    return f"{count} worker{'s' if count != 1 else ''}"

@@ -1,0 +1,184 @@
+"""Watch host memory: warn of a leak, and tell the OOM killer's work from any other SIGKILL."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections import deque
+
+from rankwatch.diagnose.memory_growth import Growth, MemoryHistory, growth_finding
+from rankwatch.diagnose.resource_causes import OOM_KILL_SEEN_WITHIN, Measurements, refine_with_measurements
+from rankwatch.feature import Feature, Job
+from rankwatch.model import Finding, Json, Verdict
+from rankwatch.watch.cgroups import MemoryScope
+from rankwatch.watch.memory_sampler import MemorySampler, Target, shared_memory
+from rankwatch.watch.state import AttemptState, Event
+
+_FINDING_UPDATED_EVERY = 600.0
+_GROWTH_REMEMBERED_FOR = 30.0
+_IN_A_PULSE_WITHIN = 3.0
+
+
+class MemoryWatch(Feature):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._watch: _AttemptWatch | None = None
+
+    def attempt_started(self) -> None:
+        self.close()
+        if self.job.settings.watch_memory:
+            self._watch = _AttemptWatch(self.job)
+
+    def on_event(self, event: Event) -> None:
+        if self._watch is not None and event["kind"] in ("rank", "loader", "worker_sample"):
+            self._watch.follow(event)
+
+    def tick(self, now: float) -> None:
+        if self._watch is not None:
+            self._watch.tick(now)
+
+    def refine(self, verdict: Verdict) -> Verdict:
+        if self._watch is None:
+            return verdict
+        self._watch.sampler.stop()
+        return refine_with_measurements(verdict, self._watch.measurements(verdict, time.monotonic()))
+
+    def close(self) -> None:
+        if self._watch is not None:
+            self._watch.sampler.stop()
+
+
+class _OomCounter:
+    """When the kernel's counters rose: a kill from last week says nothing about today's SIGKILL."""
+
+    def __init__(self, scope: MemoryScope) -> None:
+        self._readers = {"cgroup": scope.oom_kills, "machine": scope.machine_oom_kills}
+        self._counts = {source: read() for source, read in self._readers.items()}
+        self._rises: deque[tuple[str, float, int]] = deque(maxlen=64)
+
+    def poll(self, now: float, everything: bool = False) -> None:
+        for source, read in self._readers.items():
+            before, count = self._counts[source], read()
+            self._counts[source] = count
+            if count is not None and before is not None and count > before:
+                self._rises.append((source, now, count - before))
+            if count is not None and not everything:
+                break
+
+    def kills_since(self, start: float) -> tuple[int | None, str]:
+        for source, count in self._counts.items():
+            kills = sum(rise for where, at, rise in self._rises if where == source and at >= start)
+            if kills or count is not None:
+                return kills, source
+        return None, "machine"
+
+
+class _AttemptWatch:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._attempt = job.attempt
+        self.sampler = MemorySampler(MemoryScope())
+        self._oom = _OomCounter(self.sampler.scope)
+        self._scope_found = False
+        self._samples: deque[Json] = deque(maxlen=128)
+        self._shm_before = shared_memory()[0] or 0
+        self._workers_started = False
+        self._history = MemoryHistory()
+        self._growth: Growth | None = None
+        self._growth_at = 0.0
+        self._warned: tuple[float, Finding] | None = None
+        self.sampler.start()
+
+    def follow(self, event: Event) -> None:
+        self._update_targets(event["at"])
+        if event["kind"] == "rank" and not self._scope_found:
+            self._scope_found = True
+            scope = MemoryScope(event["pid"])  # the command may have put its ranks in a cgroup of their own
+            if scope.folders and scope.folders != self.sampler.scope.folders:
+                self.sampler.scope, self._oom = scope, _OomCounter(scope)
+        elif event["kind"] == "loader" and event.get("workers"):
+            self._workers_started = True
+            self.sampler.expect_workers()
+
+    def tick(self, now: float) -> None:
+        if self.sampler.error is not None:
+            raise self.sampler.error
+        self._update_targets(now)
+        samples = self._take_samples()
+        if not samples:
+            return
+        self._oom.poll(now)
+        sample = samples[-1]
+        self._job.emit("memory_sample", **sample)
+        if self._attempt.fault_at is None:
+            self._judge_growth(sample, now)
+
+    def measurements(self, verdict: Verdict, now: float) -> Measurements:
+        self._take_samples()
+        self._oom.poll(now, everything=True)
+        fault_at = self._attempt.fault_at or now
+        kills, counted_by = self._oom.kills_since(fault_at - OOM_KILL_SEEN_WITHIN)
+        return Measurements(
+            samples=list(self._samples),
+            oom_kills=kills,
+            counted_by=counted_by,
+            growth=self._growth if fault_at - self._growth_at < _GROWTH_REMEMBERED_FOR else None,
+            usage=_usage_at_fault(self._attempt, verdict),
+            saw_sigkill=_saw_sigkill(self._attempt),
+            shm_before=self._shm_before,
+        )
+
+    def _update_targets(self, now: float) -> None:
+        # Workers announce themselves as they start; the rank's next pulse may come after they have filled memory.
+        new = [event for event in self._attempt.events("worker_sample") if now - event["at"] < _IN_A_PULSE_WITHIN]
+        targets = {}
+        for rank, process in self._attempt.ranks.items():
+            workers = {event["pid"] for event in new if event["owner"] == process.pid}
+            workers.update(process.pulse.get("data", {}).get("workers", ()))
+            if process.alive:
+                targets[rank] = Target(process.pid, frozenset(workers))
+        self.sampler.targets = targets
+
+    def _take_samples(self) -> list[Json]:
+        taken = [self.sampler.samples.popleft() for _ in range(len(self.sampler.samples))]
+        self._samples.extend(taken)
+        for sample in taken:
+            if not self._workers_started:
+                self._shm_before = sample["shm_used"] or 0
+            began = _training_began(self._attempt)
+            if began is not None and sample["sampled_at"] > began and len(sample["ranks"]) == len(self._attempt.ranks):
+                self._history.add(sample["sampled_at"], sample["ranks"])
+        return taken
+
+    def _judge_growth(self, sample: Json, now: float) -> None:
+        growth = self._history.growth(sample["available"] + sample["swap_available"])
+        if growth is not None:
+            self._growth, self._growth_at = growth, now
+            self._job.emit("memory_growth_sample", **vars(growth), share_left=sample["available"] / sample["limit"])
+            if self._warned is None or now - self._warned[0] > _FINDING_UPDATED_EVERY:
+                self._warned = now, growth_finding(growth, sample)
+                self._job.warn(self._warned[1])
+        elif self._warned and self._growth and now - self._growth_at > max(self._growth.window, _GROWTH_REMEMBERED_FOR):
+            finding, self._warned = self._warned[1], None
+            self._job.warn(Finding(finding.kind, finding.ranks, f"{finding.summary} It has since levelled off."))
+
+
+def _training_began(attempt: AttemptState) -> float | None:
+    """Before that, the job is loading its model. One that only evaluates has batches or heartbeats, but no steps."""
+    if attempt.first_step_at is not None:
+        return attempt.first_step_at
+    counters = [rank.pulse.get("progress", {}) for rank in attempt.ranks.values()]
+    return attempt.started if any(count.get("batches", 0) > 1 or count.get("beats") for count in counters) else None
+
+
+def _usage_at_fault(attempt: AttemptState, verdict: Verdict) -> Json:
+    exceptions = [event for event in attempt.events("exception") if "usage" in event]
+    at_fault = [event for event in exceptions if event.get("rank") in verdict.ranks]
+    return dict((at_fault or exceptions)[0]["usage"]) if exceptions else {}
+
+
+def _saw_sigkill(attempt: AttemptState) -> bool:
+    return any(
+        process.status == -signal.SIGKILL and signal.SIGKILL not in process.signals
+        for process in attempt.processes.values()
+    ) or attempt.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
