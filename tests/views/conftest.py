@@ -82,4 +82,4 @@ def scripted_job(tmp_path):
 
     yield make
     for job in jobs:
-        job.feature.close()
+        job.finish("stopped")

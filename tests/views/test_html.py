@@ -198,6 +198,14 @@ def test_a_series_that_is_cut_off_costs_only_the_plots(tmp_path, kept):
     assert 'class="bar failed"' in page and "<svg" not in page
 
 
+def test_a_token_in_a_plain_log_is_not_passed_on(tmp_path):
+    token = "hf_" + "a1" * 17
+    evidence = Evidence("HTTPError: 401", "job.log", 2, [f"+ login --token {token}", "HTTPError: 401"])
+    write_html(Report("failed", Verdict("user_exception", evidence=[evidence])), tmp_path / "report.html", None)
+    page = (tmp_path / "report.html").read_text()
+    assert "+ login --token" in page and token not in page
+
+
 def test_a_file_that_cannot_be_written_is_a_clear_error(tmp_path):
     with pytest.raises(RankwatchError, match=r"cannot write .*missing/report.html: No such file"):
         write_html(Report("failed", hang()), tmp_path / "missing/report.html", None)

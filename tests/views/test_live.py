@@ -64,9 +64,22 @@ def test_steps_and_series_go_on_from_the_checkpoint_after_a_requeue(scripted_job
     later.event("checkpoint", path="out/45.pt", steps=5)
     later.finish("succeeded")
     assert [rank["step"] for rank in later.read("status.json")["ranks"]] == [45, 45]
+    assert later.read("status.json")["failures"] == {"time_limit": 1}
     series = later.read("series.json")
     assert [saved["step"] for saved in series["checkpoints"]] == [40, 50, 45]
     assert sum(point["samples"] for point in series["points"]) == 3
+
+
+def test_a_new_run_in_an_old_folder_starts_afresh(scripted_job):
+    for steps in (50, 7):
+        job = scripted_job(LiveStatus)
+        job.begin()
+        job.advance(2, steps)
+        job.event("checkpoint", path=f"{steps}.pt", steps=steps)
+        job.end(Attempt(Verdict("hang"), action="stop"))
+        job.finish("failed")
+    assert [saved["path"] for saved in job.read("series.json")["checkpoints"]] == ["7.pt"]
+    assert job.read("status.json")["failures"] == {"hang": 1}
 
 
 def test_heartbeat_goes_on_while_the_loop_is_busy(scripted_job):
@@ -120,7 +133,7 @@ def test_a_damaged_series_is_begun_again(scripted_job, tmp_path, content):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/series.json").write_text(content)
     job = scripted_job(LiveStatus)
-    job.begin()
+    job.begin(2)
     job.advance(1, 7)
     assert [point["steps"] for point in job.read("series.json")["points"]] == [{"0": 7, "1": 7}]
 

@@ -15,6 +15,12 @@ def failed_attempts(report: Report) -> list[Attempt]:
     return [attempt for attempt in report.attempts if has_failed(attempt)]
 
 
+def failure_count(report: Report) -> int:
+    """A very long run's report leaves out old attempts. Each was followed by another, so it had failed."""
+    left_out = report.attempts[-1].number - len(report.attempts) if report.attempts else 0
+    return len(failed_attempts(report)) + max(0, left_out)
+
+
 def is_requeued(report: Report) -> bool:
     """Whether the last thing that happened is that the job went back to the scheduler's queue."""
     return bool(report.attempts) and report.attempts[-1].action == "requeue"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from typing import Any
 
 from rankwatch.errors import RankwatchError
 from rankwatch.model import Attempt, Evidence, Frame, Report, StackGroup, Verdict
+from rankwatch.redaction import Redactor
 from rankwatch.report import plots
-from rankwatch.report.attempts import blame, counted, failed_attempts, is_requeued
-from rankwatch.report.node_files import SERIES_FILE, node_folders, read_json
+from rankwatch.report.attempts import blame, counted, failed_attempts, failure_count, is_requeued
+from rankwatch.report.node_files import SERIES_FILE, node_folders
+from rankwatch.report.run_folder import read_json
 from rankwatch.report.series import Series
 from rankwatch.text import duration, name_ranks, printable, shorten
 
@@ -53,9 +56,13 @@ def render_html(report: Report, run_dir: Path | None) -> str:
     )
     environment.filters.update(blame=blame, counted=counted, duration=duration, ranks=name_ranks)
     environment.filters.update(at_fault_first=_at_fault_first, excerpt=_excerpt, frames=_frames, utc=_utc)
+    if run_dir is None:  # a run folder has no secrets in it, but a log may
+        report = Report.from_json(Redactor(os.environ, []).data(report.to_json()))
     folders = node_folders(Path(run_dir)) if run_dir else []
     nodes = [Series.from_json(read_json(folder / SERIES_FILE)) for folder in folders]
-    nodes = [node for node in nodes if node.points]
+    started = next((attempt.started for attempt in report.attempts if attempt.started), None)
+    # The folder may have been used by an earlier run, on other nodes.
+    nodes = [node for node in nodes if node.points and node.points[-1].t >= (started or 0)]
     failures, attempts = _failures(report), report.attempts
     hidden = max(0, len(attempts) - _FIRST_ATTEMPTS - _LAST_ATTEMPTS)
     shown = failures[:_MOST_FAILURES]
@@ -65,7 +72,7 @@ def render_html(report: Report, run_dir: Path | None) -> str:
         name=Path(run_dir).absolute().name if run_dir else "",
         headline=_headline(report),
         figures=_figures(report, nodes) if run_dir else [],
-        started=next((attempt.started for attempt in attempts if attempt.started), None),
+        started=started,
         timeline=plots.draw_timeline(report, nodes),
         view_box=f"0 0 {plots.WIDTH} {plots.HEIGHT}",
         failures=shown,
@@ -73,7 +80,7 @@ def render_html(report: Report, run_dir: Path | None) -> str:
         anchors={attempt.number: index for index, failure in enumerate(shown, 1) for attempt in failure.attempts},
         causes=Counter(attempt.verdict.cause for attempt in failed_attempts(report)).most_common(),
         attempts=[*attempts[:_FIRST_ATTEMPTS], None, *attempts[-_LAST_ATTEMPTS:]] if hidden else attempts,
-        hidden_attempts=hidden,
+        hidden_attempts=hidden and attempts[-1].number - _FIRST_ATTEMPTS - _LAST_ATTEMPTS,
     )
 
 
@@ -85,7 +92,7 @@ def _displayable(value: Any) -> Any:
 
 
 def _headline(report: Report) -> str:
-    failures = len(failed_attempts(report))
+    failures = failure_count(report)
     if is_requeued(report) and report.outcome != "succeeded":
         return "Back in the scheduler's queue"
     if report.outcome == "succeeded":
@@ -124,7 +131,7 @@ def _figures(report: Report, nodes: list[Series]) -> list[tuple[str, str]]:
     figures = {
         "Run time": duration(max(times) - min(times)) if times else None,
         "Ranks": f"{len(ranks):,}" if ranks else None,
-        "Attempts": f"{len(report.attempts):,}" if report.attempts else None,
+        "Attempts": f"{report.attempts[-1].number:,}" if report.attempts else None,
         "Checkpoints": f"{max(node.checkpoint_count for node in nodes):,}" if nodes else None,
         "Median recovery": duration(recoveries[len(recoveries) // 2]) if recoveries else None,
         "Time on kept steps": None if report.useful_share is None else f"{100 * report.useful_share:.0f} %",

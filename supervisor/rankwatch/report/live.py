@@ -14,13 +14,15 @@ from rankwatch.feature import Feature, Job
 from rankwatch.model import SCHEMA, Json
 from rankwatch.report.attempts import failed_attempts, is_requeued
 from rankwatch.report.liveness import HEARTBEAT, own_identity
-from rankwatch.report.node_files import SERIES_FILE, STATUS_FILE, read_json, run_folder_of
+from rankwatch.report.node_files import SERIES_FILE, STATUS_FILE, run_folder_of
+from rankwatch.report.run_folder import read_json
 from rankwatch.report.series import Checkpoint, Point, Series
 from rankwatch.watch.state import Event, Process
 
 _GPU_FIELDS = ("index", "name", "utilization", "memory_used", "memory_total", "power_w")
 _MOST_FINDINGS = 20
 _SAMPLE_LIFE = 60.0  # an older reading of GPUs or memory means that its source has gone quiet
+_REPORT_PAUSE = 0.03  # seconds for each attempt in it: a long report is costly to read
 _METRICS_INTERVAL = 5.0
 _LAST_WRITE_WAIT = 2.0
 
@@ -29,23 +31,37 @@ class LiveStatus(Feature):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._identity = own_identity()
-        self._series = Series.from_json(read_json(job.run_dir / SERIES_FILE))  # from before a requeue
-        self._series.host = job.host
+        self._series = Series(job.host)
         self._state = "starting"
         self._suspended = False
         self._start_step = 0
         self._rates: dict[int, StepRate] = {}
         self._history: Json = {}
-        self._status_due = self._series_due = 0.0
+        self._findings: list[Json] = []
+        self._status_due = self._series_due = self._report_due = 0.0
         self._heartbeat = _Heartbeat(job)
 
     def attempt_started(self) -> None:
         attempt = self.job.attempt
+        if not self._history:
+            self._take_over(continued=attempt.number > 1)
         self._state = "starting"
         self._start_step = self._series.begin_attempt(attempt.number, attempt.plan.checkpoint)
         self._rates = {}
-        self._read_history()
+        self._read_report(time.monotonic())
         self._write_status(time.monotonic())
+
+    def _take_over(self, continued: bool) -> None:
+        """Go on from the files of an earlier stage or allocation, but not from those of another run."""
+        before = read_json(self.job.run_dir / STATUS_FILE) if continued else {}
+        self._history = {"started": time.time(), "failures": {}, "last_failure": None}
+        with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+            failures = {cause: int(count) for cause, count in before["failures"].items()}
+            last = {**before["last_failure"], "attempt": int(before["last_failure"]["attempt"])}
+            self._history.update(failures=failures, last_failure=last)
+        if continued:
+            self._series = Series.from_json(read_json(self.job.run_dir / SERIES_FILE))
+            self._series.host = self.job.host
 
     def on_event(self, event: Event) -> None:
         kind = event["kind"]
@@ -77,35 +93,48 @@ class LiveStatus(Feature):
 
     def attempt_recorded(self) -> None:
         attempts = self.job.report().attempts
-        self._state = "restarting" if attempts and attempts[-1].action == "restart" else "stopping"
+        self._state = "restarting" if attempts and attempts[-1].action == "restart" else "finishing"
         self._sample(time.monotonic())
         self._write_all()
 
+    def finished(self) -> None:
+        self._heartbeat.loop_is_running = False
+
     def close(self) -> None:
-        self._state = "ended"
-        self._write_all()
+        if self.job.report().outcome != "running":  # else the script's next stage takes over
+            self._state = "ended"
+            self._write_all()
         self._heartbeat.stop()
 
     def _write_all(self) -> None:
-        self._read_history()
-        self._write_status(time.monotonic())
-        self._write_series(time.monotonic())
+        now = time.monotonic()
+        self._read_report(now)
+        self._write_status(now)
+        self._write_series(now)
 
-    def _read_history(self) -> None:
-        """Once an attempt rather than at each write: there may be thousands."""
+    def _read_report(self, now: float) -> None:
         report = self.job.report()
-        failed = failed_attempts(report)
-        starts = (attempt.started for attempt in report.attempts if attempt.started)
+        self._report_due = now + len(report.attempts) * _REPORT_PAUSE
+        self._findings = [
+            {"kind": finding.kind, "ranks": list(finding.ranks), "summary": finding.summary}
+            for finding in report.findings[-_MOST_FINDINGS:]
+        ]
+        # Counted as they come, because the report of a very long run leaves out old attempts.
+        failures: Counter[str] = Counter(self._history["failures"])
+        last = self._history["last_failure"]
+        for attempt in failed_attempts(report):
+            if last is None or attempt.number > last["attempt"]:
+                verdict = attempt.verdict
+                failures[verdict.cause] += 1
+                facts = {"cause": verdict.cause, "ranks": list(verdict.ranks), "summary": verdict.summary}
+                last = {"attempt": attempt.number, "t": attempt.ended, **facts}
         self._history = {
-            "started": next(starts, None) or self._history.get("started") or time.time(),
-            "requeued": self._state == "ended" and is_requeued(report),
-            "failures": dict(Counter(attempt.verdict.cause for attempt in failed)),
-            "last_failure": None,
+            "outcome": report.outcome,
+            "started": (report.attempts[0].started if report.attempts else None) or self._history["started"],
+            "requeued": is_requeued(report),
+            "failures": dict(failures),
+            "last_failure": last,
         }
-        if failed:
-            last, verdict = failed[-1], failed[-1].verdict
-            facts = {"cause": verdict.cause, "ranks": verdict.ranks, "summary": verdict.summary}
-            self._history["last_failure"] = {"attempt": last.number, "t": last.ended, **facts}
 
     def _latest(self, kind: str, now: float) -> Event:
         event = self.job.attempt.latest(kind)
@@ -127,7 +156,9 @@ class LiveStatus(Feature):
 
     def _write_status(self, now: float) -> None:
         self._status_due = now + HEARTBEAT - 0.5  # ticks come a little early or late
-        attempt, report = self.job.attempt, self.job.report()
+        if now >= self._report_due:
+            self._read_report(now)
+        attempt = self.job.attempt
         memory = self._latest("memory_sample", now)
         gpus = self._latest("gpu_sample", now).get("gpus", ())
         activities = self._latest("activity_sample", now).get("ranks", {})
@@ -137,7 +168,6 @@ class LiveStatus(Feature):
             "supervisor": self._identity,
             "t": round(time.time(), 2),
             "state": "suspended" if self._suspended else self._state,
-            "outcome": report.outcome,
             **self._history,
             "attempt": attempt.number,
             "resumed_from": attempt.plan.checkpoint,
@@ -157,10 +187,7 @@ class LiveStatus(Feature):
             "gpus": [{name: gpu.get(name) for name in _GPU_FIELDS} for gpu in gpus],
             "memory": memory.get("used"),
             "memory_limit": memory.get("limit"),
-            "findings": [
-                {"kind": finding.kind, "ranks": list(finding.ranks), "summary": finding.summary}
-                for finding in report.findings[-_MOST_FINDINGS:]
-            ],
+            "findings": self._findings,
         }
         self.job.write_file(STATUS_FILE, status)
         self._heartbeat.publish(status)
@@ -219,6 +246,7 @@ class _Heartbeat:
     """Shows that the supervisor lives while no tick comes, as between attempts, and writes the Prometheus file."""
 
     def __init__(self, job: Job) -> None:
+        self.loop_is_running = True
         self._job = job
         self._status: Json = {}
         self._published = time.monotonic()
@@ -240,12 +268,13 @@ class _Heartbeat:
             if time.monotonic() - self._published > HEARTBEAT + 0.5:
                 with contextlib.suppress(OSError):
                     os.utime(self._job.run_dir / STATUS_FILE)
-                if self._status:
+                if self._status and self.loop_is_running:
                     self._job.emit("heartbeat_sample")
             if time.monotonic() >= self._metrics_due:
                 self._metrics_due = time.monotonic() + _METRICS_INTERVAL
                 self._write_metrics()
-        self._write_metrics()
+        if self._status.get("state") == "ended":
+            self._write_metrics()
 
     def _write_metrics(self) -> None:
         setting = self._job.settings.prometheus_file

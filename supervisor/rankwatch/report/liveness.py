@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankwatch.model import Json
-from rankwatch.report.node_files import STATUS_FILE, read_json
+from rankwatch.report.node_files import STATUS_FILE
+from rankwatch.report.run_folder import JOURNAL, read_json
 
 HEARTBEAT = 2.0  # a live supervisor replaces or touches its status file this often
 PATIENCE = 8.0  # how long another host waits to see that happen
@@ -102,7 +103,7 @@ def _pid_space() -> str | None:
 
 def _last_beat(folder: Path) -> float | None:
     times = []
-    for name in (STATUS_FILE, "journal.jsonl"):
+    for name in (STATUS_FILE, JOURNAL):
         # Opening a file makes NFS ask the server; a bare stat may answer from its cache for a minute.
         with contextlib.suppress(OSError), open(folder / name, "rb") as file:
             times.append(os.fstat(file.fileno()).st_mtime)
@@ -112,7 +113,7 @@ def _last_beat(folder: Path) -> float | None:
 def _life_events(folder: Path) -> list[Json]:
     """The supervisor's latest starts, ends and pauses, oldest first."""
     try:
-        with open(folder / "journal.jsonl", "rb") as file:
+        with open(folder / JOURNAL, "rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _JOURNAL_TAIL))
             lines = file.read(_JOURNAL_TAIL).splitlines()
     except OSError:

@@ -8,13 +8,13 @@ import re
 import shlex
 import sys
 import time
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING
 
 from rankwatch.feature import Feature, Job
 from rankwatch.model import SCHEMA, Attempt, Json, Report, Verdict
-from rankwatch.report.attempts import blame, counted, failed_attempts, has_failed, is_requeued
+from rankwatch.redaction import Redactor
+from rankwatch.report.attempts import blame, counted, failed_attempts, failure_count, has_failed, is_requeued
 from rankwatch.text import duration, printable, shorten
 from rankwatch.watch.state import Event
 
@@ -27,19 +27,23 @@ _LONGEST_LINE = 500
 _NEXT = {"restart": "Restarting.", "requeue": "Going back to the queue.", "stop": "Not restarting."}
 _VARIABLES = ("event", "outcome", "cause", "ranks", "attempt", "action", "title", "text", "run_dir")
 
+# Each stage of a script has a Notifier. They share these, for one order of messages, one warning and one finish.
+_receivers_of_run: dict[Path, dict[str, Receiver]] = {}
+
 
 class Notifier(Feature):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._stepped_in: int | None = None
-        self._command = self._webhook = None
+        self._redactor = Redactor({**job.command.env, "WEBHOOK": job.settings.notify_webhook or ""}, job.command.argv)
+        self._receivers = _receivers_of_run.setdefault(job.run_dir, {})
         if job.settings.notify_command:
             program, *arguments = shlex.split(job.settings.notify_command)
-            self._command = self._receiver("notify_command", [os.path.expanduser(program), *arguments])
+            self._add_receiver("command", "notify_command", [os.path.expanduser(program), *arguments])
         if job.settings.notify_webhook:
             # -I, or this folder's html.py would hide the standard library's.
             argv = [sys.executable, "-I", str(Path(__file__).with_name("webhook.py"))]
-            self._webhook = self._receiver(f"notify_webhook ({_server(job.settings.notify_webhook)})", argv)
+            self._add_receiver("webhook", f"notify_webhook ({_server(job.settings.notify_webhook)})", argv)
 
     def attempt_recorded(self) -> None:
         if self._active:
@@ -56,44 +60,41 @@ class Notifier(Feature):
                 self._send(recovery_message(report, failed[-1], attempt.plan.checkpoint, event["t"]))
 
     def close(self) -> None:
-        if self._active and not is_requeued(report := self.job.report()):
+        if not self._active or (report := self.job.report()).outcome == "running":  # a script goes on
+            return
+        if not is_requeued(report):
             self._send(finish_message(report))
         deadline = time.monotonic() + EXIT_WAIT
-        for receiver in filter(None, (self._command, self._webhook)):
-            receiver.close(deadline)
+        while self._receivers:
+            self._receivers.popitem()[1].close(deadline)
 
     @property
     def _active(self) -> bool:
-        return bool(self._command or self._webhook) and not self.job.memory.get("cluster", {}).get("follower")
+        return bool(self._receivers) and not self.job.memory.get("cluster", {}).get("follower")
 
-    @cached_property
-    def _redact(self) -> Callable[[str], str]:
-        from rankwatch.redaction import Redactor
-
-        return Redactor(self.job.command.env, self.job.command.argv).text
-
-    def _receiver(self, name: str, argv: list[str]) -> Receiver:
+    def _add_receiver(self, kind: str, name: str, argv: list[str]) -> None:
         from rankwatch.report.receiver import Receiver
 
         def warn(reason: str) -> None:
-            self.job.say(f"{name} failed, which does not affect the job: {printable(self._redact(reason))[:300]}")
+            reason = shorten(printable(self._redactor.text(reason)), _LONGEST_LINE)
+            self.job.say(f"{name} failed, which does not affect the job: {reason}")
 
-        return Receiver(argv, warn)
+        self._receivers.setdefault(kind, Receiver(argv, warn))
 
     def _send(self, message: Json) -> None:
         run_dir = self.job.run_dir.absolute()
         message = {"schema": SCHEMA, **message, "host": self.job.host, "run_dir": str(run_dir), "t": time.time()}
         message["title"] = f"{_job_name(self.job, run_dir)}: {message['title']}"
         # Secrets go before anything is cut short, or half of one would no longer be recognised.
-        message = _each_string(message, self._redact)
+        message = self._redactor.data(message)
         lines = [message["title"], *message.pop("lines"), f"{message['host']}:{message['run_dir']}"]
         lines = [shorten(printable(line), _LONGEST_LINE) for line in lines if line]
         message.update(title=lines[0], text="\n".join(lines))
-        if self._command:
-            self._command.send(json.dumps(message).encode() + b"\n", {**os.environ, **_variables(message)})
-        if self._webhook:
+        if command := self._receivers.get("command"):
+            command.send(json.dumps(message).encode() + b"\n", {**os.environ, **_variables(message)})
+        if webhook := self._receivers.get("webhook"):
             request = {"url": self.job.settings.notify_webhook, "body": slack_body(message)}
-            self._webhook.send(json.dumps(request).encode(), dict(os.environ))
+            webhook.send(json.dumps(request).encode(), dict(os.environ))
 
 
 def failure_message(report: Report, attempt: Attempt) -> Json:
@@ -114,7 +115,7 @@ def recovery_message(report: Report, failed: Attempt, checkpoint: str | None, no
 
 
 def finish_message(report: Report) -> Json:
-    verdict, failures = report.verdict, len(failed_attempts(report))
+    verdict, failures = report.verdict, failure_count(report)
     if report.outcome == "succeeded":
         title = "finished" + (f" after recovering from {counted(failures, 'failure')}" if failures else "")
         lines = []
@@ -156,11 +157,3 @@ def _server(url: str) -> str:
     """The only part of a webhook's address that is safe to print."""
     host = re.match(r"https?://(?:[^/]*@)?([\w.-]*)", url)
     return host.group(1) if host and "@" not in url[host.end() :] else "its server"
-
-
-def _each_string(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _each_string(item, change) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_each_string(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

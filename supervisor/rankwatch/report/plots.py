@@ -95,9 +95,10 @@ def draw_timeline(report: Report, nodes: Sequence[Series]) -> Timeline | None:
 def _attempt_bars(report: Report, axis: _Axis) -> list[Mark]:
     bars: list[Mark] = []
     first = 0
-    for attempt in report.attempts:
+    next_starts = [*(attempt.started for attempt in report.attempts[1:]), None]
+    for attempt, next_start in zip(report.attempts, next_starts):
         if attempt.started:
-            left, right = (100 * axis.share(t) for t in (attempt.started, attempt.ended or math.inf))
+            left, right = (100 * axis.share(t) for t in (attempt.started, attempt.ended or next_start or math.inf))
             style = "failed" if has_failed(attempt) else "fine"
             if bars and right - bars[-1].share < 100 / _SLOTS:  # too thin to tell apart
                 style = "failed" if "failed" in (style, bars[-1].style) else style

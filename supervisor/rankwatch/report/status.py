@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
 from pathlib import Path
 
 from rankwatch.model import SCHEMA, Json
 from rankwatch.report.liveness import PATIENCE, supervisor_states
-from rankwatch.report.node_files import STATUS_FILE, node_folders, read_json
+from rankwatch.report.node_files import STATUS_FILE, node_folders
+from rankwatch.report.run_folder import REPORT, read_json
 
 _NUMBER = (int, float)
 # The fields that are read from a status file, and their types. Anything else in their place counts as unknown.
@@ -40,21 +42,16 @@ def read_status(run_dir: Path, patience: float = PATIENCE) -> Json:
         node["liveness"] = state
         node["host"] = node["host"] or (node["folder"].name if node["folder"] != run_dir else None)
     first = nodes[0]
-    # A node that the job left at a requeue still has its folder.
+    # A node that the job left at a requeue, or that an earlier run used, still has its folder.
     nodes = [node for node in nodes if node is first or not _left_behind(node, first)]
-    live = first["liveness"] == "running"
     # Ages are taken on the job's clock, which need not agree with this host's.
     now = first["t"] or time.time()
-    report = {} if first["state"] == "ended" else _typed(read_json(run_dir / "report.json"), {"outcome": str})
-    outcome = report.get("outcome") or first["outcome"] or "running"
-    if first["liveness"] == "dead":
-        outcome = "unknown"
     start_step = max((node["start_step"] or 0) for node in nodes if node["attempt"] == first["attempt"])
     return {
         "schema": SCHEMA,
         "run_dir": str(run_dir),
         "state": _job_state(first),
-        "outcome": "running" if live else outcome,
+        "outcome": _outcome(first),
         "t": first["t"],
         "elapsed_s": round(now - first["started"], 1) if first["started"] else None,
         "attempt": first["attempt"],
@@ -80,7 +77,14 @@ def _typed(record: object, types: Json) -> Json:
 def _left_behind(node: Json, first: Json) -> bool:
     if node["liveness"] in ("running", "suspended"):
         return False
-    return bool(node["attempt"] and first["attempt"] and node["attempt"] < first["attempt"])
+    return (node["attempt"] or math.inf) < (first["attempt"] or 0) or (node["t"] or math.inf) < (first["started"] or 0)
+
+
+def _outcome(first: Json) -> str:
+    if first["liveness"] != "ended":
+        return "unknown" if first["liveness"] == "dead" else "running"
+    record = first if first["state"] == "ended" else read_json(first["folder"] / REPORT)
+    return str(record["outcome"]) if record.get("outcome") in ("succeeded", "failed", "stopped") else "unknown"
 
 
 def _job_state(first: Json) -> str:
@@ -88,7 +92,7 @@ def _job_state(first: Json) -> str:
         return "requeued"
     if first["liveness"] != "running":
         return str(first["liveness"])
-    return str(first["state"]) if first["state"] in ("running", "stopping", "restarting") else "starting"
+    return str(first["state"]) if first["state"] in ("running", "stopping", "restarting", "finishing") else "starting"
 
 
 def _aged(record: Json, now: float | None) -> Json:
