@@ -1,0 +1,106 @@
+"""Read SLURM's notations: host lists, counts per node, and what `scontrol` says of a job."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+_MOST_HOSTS = 100_000
+_YEAR = 365 * 86400  # what SLURM gives a job with no limit
+
+
+def expand_hosts(text: str) -> list[str]:
+    """`gpu[08-10,12],login` as names, in SLURM's order. Empty if it is not a host list."""
+    if not re.fullmatch(r"(?:[\w.,-]|\[\d{1,9}(?:[-,]\d{1,9})*\])*", text, re.ASCII):
+        return []
+    hosts: list[str] = []
+    for entry in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
+        names = [""]
+        for index, part in enumerate(re.split(r"[\[\]]", entry)):
+            endings = _numbers(part) if index % 2 else [part]
+            if not endings or len(hosts) + len(names) * len(endings) > _MOST_HOSTS:
+                return []
+            names = [name + ending for name in names for ending in endings]
+        hosts += names
+    return hosts
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for span in ranges.split(","):
+        first, last = span.split("-")[0], span.split("-")[-1]
+        if len(numbers) + int(last) - int(first) > _MOST_HOSTS:
+            return []
+        numbers += [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
+    return numbers
+
+
+def expand_counts(text: str) -> list[int]:
+    """`2(x3),1` as one number a node."""
+    counts: list[int] = []
+    for count, repeats in re.findall(r"(\d{1,9})(?:\(x(\d{1,5})\))?", text, re.ASCII):
+        counts += [int(count)] * int(repeats or 1)
+    return counts
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """The controller's word on a job. Times are seconds since the epoch."""
+
+    state: str
+    reason: str = ""
+    restarts: int = 0  # goes up as soon as a requeue is ordered, while the old allocation is still being ended
+    requeueable: bool = True
+    batch: bool = True
+    limit: float | None = None  # seconds
+    end: float | None = None
+    preempt_time: float | None = None
+    required_nodes: tuple[str, ...] = ()
+    excluded_nodes: tuple[str, ...] = ()
+
+    @property
+    def running(self) -> bool:
+        return self.state in ("RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "CONFIGURING")
+
+
+def parse_job(text: str, job_id: str) -> JobStatus | None:
+    """From `scontrol --oneliner show job` under `SLURM_TIME_FORMAT=%s`. An array's own id lists all of its tasks."""
+    record = next((line for line in text.splitlines() if line.startswith(f"JobId={job_id} ")), "")
+    # The name, before UserId, and the paths and comments at the end are the user's own text.
+    known = record[record.find(" UserId=") :]
+    fields = dict(reversed(re.findall(r" (\w+)=(\S*)", known)))
+    if "JobState" not in fields:
+        return None
+    limit = parse_duration(fields.get("TimeLimit", ""))
+    limit = limit if limit and limit < _YEAR else None
+    preempt_time = _number(fields.get("PreemptTime"))
+    return JobStatus(
+        state=fields["JobState"],
+        reason=fields.get("Reason", "").removeprefix("None"),
+        restarts=_number(fields.get("Restarts")) or 0,
+        requeueable=fields.get("Requeue") != "0",
+        batch=fields.get("BatchFlag") != "0",
+        limit=limit,
+        end=_number(fields.get("EndTime")) if limit or preempt_time else None,
+        preempt_time=preempt_time,
+        required_nodes=tuple(expand_hosts(fields.get("ReqNodeList", ""))),
+        excluded_nodes=tuple(expand_hosts(fields.get("ExcNodeList", ""))),
+    )
+
+
+def parse_duration(text: str) -> float | None:
+    """`[days-][hours:]minutes:seconds`, as SLURM prints it."""
+    match = re.fullmatch(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,9}):(\d\d)", text)
+    if match is None:
+        return None
+    return float(sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1))))
+
+
+def parse_warning(batch_script: str) -> tuple[str, int] | None:
+    """The signal that a job script asks for before its time limit, as "TERM" or "15", and how many seconds before."""
+    asked = re.findall(r"^#SBATCH[^#\n]*--signal[= ]+[\"']?(?:[BR]+:)?(?:SIG)?(\w+)(?:@(\d{1,9}))?", batch_script, re.M)
+    return (asked[-1][0].upper(), int(asked[-1][1] or 60)) if asked else None
+
+
+def _number(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() else None
