@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from rankwatch.model import Attempt, Finding, Verdict
 from rankwatch.report.live import LiveStatus
+from rankwatch.report.prometheus import metrics_text
 from rankwatch.report.status import read_status
 from rankwatch.report.status_text import format_status
 
@@ -89,6 +90,15 @@ def test_ages_come_from_the_jobs_clock(scripted_job):
     status = job.read("status.json")
     job.write_file("status.json", {**status, "t": 5000, "checkpoint": {**status["checkpoint"], "t": 4700}})
     assert "step 1,000, 5 min ago" in format_status(read_status(job.run_dir))
+
+
+def test_the_manual_names_every_field_and_metric(scripted_job, pytestconfig):
+    job = node(scripted_job)
+    status, metrics = read_status(job.run_dir), metrics_text(job.read("status.json"), "run", 0)
+    names = {*status, *status["ranks"][0], *status["nodes"][0], *status["nodes"][0]["gpus"][0], *status["checkpoint"]}
+    names |= {line.split()[2] for line in metrics.splitlines() if line.startswith("# TYPE")}
+    manual = (pytestconfig.rootpath / "docs/watching.md").read_text()
+    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 JSON = st.recursive(

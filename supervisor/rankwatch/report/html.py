@@ -153,7 +153,7 @@ def _excerpt(evidence: Evidence) -> list[tuple[int | None, str, bool]]:
         rows = [
             (first and first + index, line, place <= index < place + len(quoted))
             for index, line in enumerate(evidence.context)
-            if abs(index - place) <= _CONTEXT
+            if abs(index - place) <= _CONTEXT or len(evidence.context) <= 2 * _CONTEXT
         ]
     return [(number, line if marked else shorten(line, _LONGEST_LOG_LINE), marked) for number, line, marked in rows]
 
