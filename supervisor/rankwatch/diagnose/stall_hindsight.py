@@ -55,7 +55,7 @@ def after_timeout(stall: WaitGraph) -> Verdict:
 def with_last_operations(
     verdict: Verdict, operations: Mapping[int, Json], members: Mapping[str, str], aborted: list[int]
 ) -> Verdict:
-    """Find the odd rank of a gloo size mismatch, from the last `operations` of the ranks that raised, by group.
+    """Find the odd rank of a gloo size mismatch, from the last `operations` of the surviving ranks, by group.
 
     gloo aborts the rank that is sent more than it expects, odd or not. So that rank had the smaller size.
     """
@@ -69,13 +69,14 @@ def with_last_operations(
         silent = [rank for rank in aborted if rank in group and rank not in operations]
         for number, entered in sorted(by_number.items()):
             if camps := disagreement(entered):
-                camps[min(camps, key=_elements)] += silent
+                if len({op for op, _ in camps}) == 1:
+                    camps[min(camps, key=_elements)] += silent
                 return _mismatch(verdict, Mismatch(number, camps, len(group)))
-        if by_number and silent and verdict.cause == "collective_mismatch":
+        if by_number and silent and verdict.cause == "collective_mismatch" and len(members) == 1:
             number = max(by_number)
             op, sizes = next(iter(by_number[number].values()))
             if sizes and len(by_number[number]) + len(silent) == len(group):
-                camps = {(op, sizes): sorted(by_number[number]), (op, "of a smaller size"): silent}
+                camps = {(op, sizes): sorted(by_number[number]), (op, "of another size"): silent}
                 return _mismatch(verdict, Mismatch(number, camps, len(group)))
     return verdict
 

@@ -138,6 +138,7 @@ def stuck(graph: WaitGraph, ranks: list[int]) -> Verdict:
 def stopped(graph: WaitGraph, ranks: list[int]) -> Verdict:
     summary = f"{_agree(ranks, 'was', 'were')} stopped by a signal such as SIGSTOP. {waiting(graph)}."
     verdict = _verdict("hang", graph, ranks, summary, "stopped")
+    verdict.frame = None  # a stopped process gives no stack, and the waiting ranks' line is not its own
     seconds = min(graph.views[rank].state_for for rank in ranks)
     verdict.evidence.insert(0, Evidence(f"{name_ranks(ranks)}: in state T (stopped) for {duration(seconds)}", "/proc"))
     verdict.advice.append("Find what sent the signal. To pause a job, suspend all of it, as Ctrl-Z does.")

@@ -206,10 +206,13 @@ class _Judge:
         if meeting:
             if self.waited >= limits.notice_after(_NOTICE_AFTER / 2):
                 self._tell(f"rendezvous {_stage(self.waited)}", words.rendezvous(graph))
-        elif seconds >= limits.notice_after(_NOTICE_AFTER):
+            return True
+        # This is when a hang_timeout would have ended the attempt, had there been progress before.
+        overdue = min((view.idle for view in self.free), default=0) >= max(limits.patience(True), RECENT)
+        if overdue or seconds >= _NOTICE_AFTER:
             lines = "\n".join(words.whereabouts(graph))
             importing = any(is_importing(view.stack) for view in self.views)
-            if seconds >= limits.notice_after(_NO_SIGNAL_AFTER) and not graph.waits and not importing:
+            if (overdue or seconds >= _NO_SIGNAL_AFTER) and not (graph.waits or importing or paused):
                 self.judgement.notice = no_signal(seconds, lines)
             else:
                 self._tell(f"starting {_stage(seconds)}", f"No progress yet, after {duration(seconds)}.\n{lines}")
@@ -272,7 +275,7 @@ class _Judge:
 def no_signal(seconds: float, where: str = "") -> Notice:
     summary = f"No collective, optimizer step, batch or save in {duration(seconds)}: a hang cannot be told from work."
     advice = ["Call rankwatch.heartbeat() in the main loop, or set startup_timeout."]
-    summary += "".join(f" {line[0].upper()}{line[1:]}." for line in where.splitlines())
+    summary += f"\n{where}" if where else ""
     return Notice("no signal", summary, Finding("no_progress_signal", [], summary, advice))
 
 

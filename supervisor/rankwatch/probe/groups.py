@@ -5,6 +5,8 @@ from __future__ import annotations
 import _thread
 import atexit
 import os
+import sys
+import threading
 import time
 import weakref
 
@@ -18,6 +20,13 @@ if TYPE_CHECKING:
 # Seconds without progress before the pulse carries a stack, and before the flight recorder is read.
 _STACK_AFTER = 0.5
 _RECORDER_AFTER = 1.5
+_WAITING_PLACES = (
+    "torch/distributed/distributed_c10d.py",
+    "torch/distributed/utils.py",
+    "torch/nn/parallel/distributed.py",
+    "torch/autograd/graph.py",
+    "torch/autograd/__init__.py",
+)
 
 
 class _Group:
@@ -47,6 +56,7 @@ _closed = False
 
 def install() -> None:
     state.pulse_readers.append(_read)
+    state.requests["operations"] = lambda request: link.emit("operations_sample", **_last_operations())
     atexit.register(_close)
     os.register_at_fork(after_in_child=_forget_in_child)
     hooks.when_imported(c10d.MODULE, _watch_groups)
@@ -158,6 +168,7 @@ def _read(pulse: dict[str, Any]) -> None:
             return
         now = time.monotonic()
         live = _count(pulse)
+        pulse["blocked"] = bool(live or _creating) and _is_blocked(live)
         progress = dict(pulse["progress"])
         if progress != _last_progress[0]:
             _last_progress = (progress, now)
@@ -168,6 +179,15 @@ def _read(pulse: dict[str, Any]) -> None:
             _add_pending(pulse, live)
         if any("nccl" in known.backends for _, known in live):
             _add_nccl(pulse, live, now)
+
+
+def _is_blocked(live: list[tuple[Any, _Group]]) -> bool:
+    """Whether the main thread waits for other ranks, as far as this rank alone can tell."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if frame is not None and frame.f_code.co_filename.endswith(_WAITING_PLACES):
+        return True
+    on_nccl = any("nccl" in known.backends for _, known in live)
+    return on_nccl and any(enqueued > completed for enqueued, completed in c10d.recorder_status("nccl"))
 
 
 def _on_main_thread() -> bool:
@@ -240,12 +260,17 @@ def _add_nccl(pulse: dict[str, Any], live: list[tuple[Any, _Group]], now: float)
     pulse["history"] = {known.key("nccl"): by_name[known.name] for _, known in groups if known.name in by_name}
 
 
-def _describe_exception(error: BaseException, fields: dict[str, Any]) -> None:
-    """A mismatch can end the ranks between two pulses, so the exception brings their last operations along."""
-    if state.role != "rank" or not isinstance(error, RuntimeError):
-        return
+def _last_operations() -> dict[str, Any]:
+    """A gloo mismatch ends the ranks between two pulses, so these come with an exception, or on request."""
     with _reading:
         groups = [known for known in _known.values() if "gloo" in known.backends]
-        by_name = recorder.latest("gloo") if groups else {}
-        fields["members"] = {known.key("gloo"): known.ranks for known in groups}
-        fields["operations"] = {known.key("gloo"): by_name[known.name] for known in groups if known.name in by_name}
+        by_name = recorder.latest("gloo") if groups and (_on_main_thread() or not _closed) else {}
+    return {
+        "members": {known.key("gloo"): known.ranks for known in groups if known.name in by_name},
+        "operations": {known.key("gloo"): by_name[known.name] for known in groups if known.name in by_name},
+    }
+
+
+def _describe_exception(error: BaseException, fields: dict[str, Any]) -> None:
+    if state.role == "rank" and isinstance(error, RuntimeError) and "gloo" in str(error):
+        link.emit("operations_sample", **_last_operations())

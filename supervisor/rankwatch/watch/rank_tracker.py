@@ -38,12 +38,13 @@ class RankTracker:
         self._worker: Json | None = None
         self._probe_thread: int | None = None
         self._cuda = False
+        self._dumped = False
         self._network: int | None = None
         self._transferring = False
 
     def on_pulse(self, pulse: Event, clock: float) -> None:
         before, self._pulse, elapsed = self._pulse, pulse, clock - self._pulse_at
-        self._pulse_at = clock
+        self._pulse_at, self._dumped = clock, False
         self._counts.update(pulse.get("groups", {}))
         self._histories.update({key: (clock, history) for key, history in pulse.get("history", {}).items()})
         earlier = before.get("progress", {})
@@ -102,9 +103,9 @@ class RankTracker:
             idle=round(clock - self._work_at, 1),
             work=self._work,
             hold=hold,
-            stack=stall_stacks.trimmed(self._stack),
+            stack=[] if silent and not self._dumped else stall_stacks.trimmed(self._stack),
             groups={key: self._group_view(key, clock) for key in self.groups if key in self._counts},
-            joining=pulse.get("quiet", {}).get("joining"),
+            joining=None if silent else pulse.get("quiet", {}).get("joining"),
             loading=(pulse.get("data") or {}).get("waiting") is not None,
             worker=self._worker,
         )
@@ -127,14 +128,18 @@ class RankTracker:
             if state == "running":  # time spent stopped says nothing of whether it is stuck
                 self._pulse_at = self._ran_at = clock
                 self._worked("continued", clock)
+            elif state == "stopped":
+                self._stack = []  # from before it stopped, and it can give no other
             self._state, self._state_at = state, clock
 
     def _look_for_work(self, now: float, clock: float, silent: bool) -> None:
         if silent:
-            busy = clock - self._work_at < _SILENT_AFTER and bool(self._stack)
+            busy = clock - self._work_at < _SILENT_AFTER and self._dumped
             stack = self._ask(self.process.pid, clock, _BUSY_STACK_INTERVAL if busy else _STACK_INTERVAL)
-            if stack:
+            if stack and self._dumped:
                 self._see(stack, clock)
+            elif stack:  # it came here when its pulse stopped, not just now
+                self._stack, self._dumped = stack, True
         if sign := self._meter.sign_of_work(now, self._probe_thread, self._spinning(clock)):
             self._worked(sign, clock)
         worker = (self._pulse.get("data") or {}).get("waiting_for")

@@ -68,6 +68,9 @@ class StallWatch(Feature):
                 tracker.groups[event["key"]] = event
         elif kind == "remote_views_sample":
             self._remote, self._remote_at = [RankView.from_json(view) for view in event["views"]], self._clock
+        elif kind == "fault" and self._aborted():
+            for process in self.job.attempt.live_ranks:
+                self.job.ask(process.pid, "operations")
         elif kind == "checkpoint":
             self._unsaved_since = self._clock
 
@@ -147,14 +150,15 @@ class StallWatch(Feature):
             hangs[where] = hangs.get(where, 0) + 1
         return verdict
 
+    def _aborted(self) -> list[int]:
+        return [rank for rank, process in self.job.attempt.ranks.items() if process.status == -signal.SIGABRT]
+
     def _with_hindsight(self, verdict: Verdict) -> Verdict:
-        ranks = self.job.attempt.ranks
         if verdict.cause in ("collective_mismatch", "aborted", "peer_lost"):
-            raised = {rank: process.exception for rank, process in ranks.items() if process.exception}
-            operations = {rank: event["operations"] for rank, event in raised.items() if "operations" in event}
-            members = {key: spec for event in raised.values() for key, spec in event.get("members", {}).items()}
-            aborted = [rank for rank, process in ranks.items() if process.status == -signal.SIGABRT]
-            verdict = stall_hindsight.with_last_operations(verdict, operations, members, aborted)
+            answers = self.job.attempt.events("operations_sample")
+            operations = {event["rank"]: event["operations"] for event in answers}
+            members = {key: spec for event in answers for key, spec in event["members"].items()}
+            verdict = stall_hindsight.with_last_operations(verdict, operations, members, self._aborted())
         failed_at = self.job.attempt.fault_at or self._ticked_at or 0.0
         if self._last_stall is not None and failed_at - self._last_stall_at < _STALL_REMEMBERED:
             verdict = stall_hindsight.with_stall(verdict, self._last_stall)
