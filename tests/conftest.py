@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from harness import BIN, TRAIN, TWO_RANKS, run, weights
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -28,3 +30,11 @@ def shared(pytestconfig):
     if not folder.is_dir():
         pytest.skip("no ../shared folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tmp_path_factory):
+    """The weights of jobs/train.py on two ranks under plain torchrun."""
+    folder = tmp_path_factory.mktemp("undisturbed")
+    assert run(folder, *TWO_RANKS, TRAIN, program=[BIN / "torchrun"]).status == 0
+    return weights(folder)

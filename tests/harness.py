@@ -120,3 +120,26 @@ def run(folder, *args, **options):
         finished.wait()
         finished.assert_nothing_left()
     return finished
+
+
+TRAIN = JOBS / "train.py"
+TWO_RANKS = ("--standalone", "--local_addr=127.0.0.1", "--nproc_per_node=2")
+
+
+def starts(folder, rank=0, out="out"):
+    """What jobs/train.py saw each time that it started."""
+    path = Path(folder) / out / f"starts-{rank}"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def steps_taken(folder, rank=0):
+    path = Path(folder) / "out" / f"steps-{rank}"
+    return path.stat().st_size if path.exists() else 0
+
+
+def weights(folder, out="out"):
+    return (Path(folder) / out / "weights").read_text()
+
+
+def fired(folder, out="out"):
+    return sorted(path.name.removeprefix("fired-") for path in (Path(folder) / out).glob("fired-*"))

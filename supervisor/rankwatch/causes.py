@@ -48,4 +48,13 @@ CAUSES: dict[str, Remedy] = {
 }
 
 # Any cause can also be a finding; these exist only as findings.
-FINDINGS = ("gpu_unused", "memory_growth", "straggler", "checkpoint_skipped", "no_checkpoint", "no_progress_signal")
+FINDINGS = (
+    "gpu_unused",
+    "memory_growth",
+    "straggler",
+    "checkpoint_skipped",
+    "no_checkpoint",
+    "no_progress_signal",
+    "allocation_mismatch",
+    "requeue_failed",
+)

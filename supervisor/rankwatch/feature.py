@@ -61,6 +61,9 @@ class Job(Protocol):
     def write_file(self, name: str, content: Json) -> None:
         """Replace a JSON file in the run folder: atomically, in the background, without secrets."""
 
+    def flush(self, timeout: float) -> None:
+        """Wait until what has been recorded and said is written."""
+
 
 class Feature:
     """Each hook runs on the attempt loop's thread and must not block. One that raises turns its feature off."""
@@ -72,11 +75,11 @@ class Feature:
         """Only for the features of a cluster, which load this early: complete the first attempt's plan."""
 
     def takes_signal(self, signal: int) -> bool:
-        """Whether this feature deals with a "signal" event for SIGUSR1 or SIGUSR2, so that it is not passed on."""
+        """Whether this feature deals with a "signal" event (SIGUSR1, SIGUSR2, SIGTERM), so it is not passed on."""
         return False
 
     def start_attempt(self, plan: Plan) -> str | None:
-        """Start the attempt from processes that are waiting, and return their launch's name; or None for a cold start."""
+        """Start the attempt from waiting processes and return their launch's name; or None for a cold start."""
         return None
 
     def on_other_launch(self, event: Event) -> None:

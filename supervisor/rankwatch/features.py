@@ -22,7 +22,8 @@ OF_A_NODE = (
     "rankwatch.recover.ports:PortTuning",
     "rankwatch.launch.spares:Spares",
 )
-OF_A_CLUSTER = ("rankwatch.cluster.team:Team", "rankwatch.cluster.scheduler:Scheduler")
+SCHEDULER = "rankwatch.cluster.scheduler:Scheduler"
+OF_A_CLUSTER = ("rankwatch.cluster.slurm_checks:AllocationCheck", "rankwatch.cluster.team:Team", SCHEDULER)
 REPORTERS = ("rankwatch.report.live:LiveStatus", "rankwatch.report.notify:Notifier")
 _ORDER = (*OF_A_NODE, *OF_A_CLUSTER, *REPORTERS)
 

@@ -88,6 +88,7 @@ class AttemptLoop:
             verdict = stage.ordered_end[0] if stage.ordered_end else Verdict("unknown", summary=self._plan.reason)
         text = render_attempt(Attempt(verdict, reason=f"not starting: {self._plan.reason}"), numbered=False)
         self.result = Result(verdict, 1, text, -1)
+        stage.watched = True
         return Phase.DONE
 
     def _watched_from_start(self) -> bool:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 def conclude(run: Run, root: AttemptLoop, ended: list[AttemptLoop], stop_signal: int | None) -> int:
+    if not any(loop.stage.stop_signal for loop in ended) and any(loop.stage.watched for loop in ended):
+        stop_signal = None  # a feature took it, or it came when the job was over
     deciding = _deciding_stage(run, root, ended)
     if not deciding.stage.watched and (deciding.result.verdict.cause != "none" or not run.recorder.report().attempts):
         deciding.put_on_record()

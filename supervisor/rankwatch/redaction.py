@@ -8,8 +8,8 @@ from typing import Any
 
 HIDDEN = "[hidden]"
 
-_SECRET_WORDS = frozenset(
-    ["apikey", "auth", "authorization", "credential", "credentials", "pass", "passphrase", "passwd", "password", "pat", "pwd", "secret", "token", "webhook"]
+_SECRET_WORD = re.compile(
+    "auth(orization)?|credentials?|pass(phrase|wd)?|pat|pwd|webhook|.*(apikey|password|secret|token)"
 )
 _KEY_KINDS = frozenset(("api", "access", "private", "secret", "license"))
 _SHORTEST = 6  # hiding a shorter value everywhere would garble the rest
@@ -77,7 +77,7 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     if name in ("PWD", "OLDPWD") or re.fullmatch(r"(~|\.{0,2})(/[\w.-]{1,30})+/?", value):
         return False
-    if _SECRET_WORDS.intersection(words) or words[-1].endswith(("password", "secret", "token")):
+    if any(map(_SECRET_WORD.fullmatch, words)):
         return True
     looks_random = len(value) >= 16 and any(map(str.isdecimal, value)) and any(map(str.isalpha, value))
     return "key" in words and (looks_random or bool(_KEY_KINDS.intersection(words)))

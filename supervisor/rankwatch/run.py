@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Callable
 
 from rankwatch import __version__
-from rankwatch.cluster.placement import place
+from rankwatch.cluster.placement import complete, place
 from rankwatch.launch import signals
 from rankwatch.launch.command import Command, recognise
 from rankwatch.launch.keeper import make_private_folder, start_keeper
@@ -41,6 +41,7 @@ class Run:
         self.settings = settings
         self.host = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
         self.cwd = command.cwd
+        command = complete(command)
         placement = place(command, settings)
         self._command = replace(command, env={**command.env, state.PLACE: commands.place_in_job(command.env)})
         self._continued = placement.continued
@@ -52,6 +53,7 @@ class Run:
         self._loops: dict[str, AttemptLoop] = {}
         self._ended: list[AttemptLoop] = []  # in the order in which they ended
         self._unclosed: list[Stage] = []
+        self._lock = threading.Lock()
         self._stages_begun = 0
         self._stop_signal: int | None = None
         self._signals_to_stop = 0
@@ -128,7 +130,7 @@ class Run:
         if message["kind"] == "stage":
             self._redactor.learn(message["env"], message["argv"])
             command = recognise(message["argv"], message.pop("env"), message["cwd"], message["executable"])
-            self._begin_stage(command, connection)
+            self._begin_stage(complete(command), connection)
         elif loop := self._loops.get(str(message.get("launch")).partition(":")[0]):
             connection.deliver = loop.stage.deliver
 
@@ -154,8 +156,10 @@ class Run:
             stage.features.call("finished")
             if stage.watched or stage.name == "0":
                 self._unclosed.append(stage)
-            # Of the commands that were not training, only the last can matter to the outcome.
-            self._ended = [*(other for other in self._ended if other.stage.watched or other.stage.name == "0"), loop]
+            with self._lock:
+                # Of the commands that were not training, only the last can matter to the outcome.
+                kept = [other for other in self._ended if other.stage.watched or "0" in (other.stage.name, stage.name)]
+                self._ended = [*kept, loop]
             if stage.name != "0":
                 stage.holder.send("finish", status=loop.result.status)
             del self._loops[stage.name]
@@ -222,7 +226,10 @@ class Run:
             stage.emit("suspended")
         for pid in job:
             tree.send(pid, signal.SIGSTOP)
+        self.recorder.record({"kind": "suspended", "t": time.time()})
+        self.recorder.flush(0.5)
         signals.suspend_self()
+        self.recorder.record({"kind": "continued", "t": time.time()})
         for pid in job:
             tree.send(pid, signal.SIGCONT)
         self.output.copy_window_size()

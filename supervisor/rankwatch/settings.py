@@ -99,8 +99,6 @@ def _either(*words: str, otherwise: Parser | None = None) -> Parser:
 
 
 def _setting(default: Any, parse: Parser) -> Any:
-    if isinstance(default, list):
-        return field(default_factory=list, metadata={"parse": parse})
     return field(default=default, metadata={"parse": parse})
 
 
@@ -135,12 +133,13 @@ class Settings:
 
     watch_gpus: bool = _setting(True, _switch)
     watch_memory: bool = _setting(True, _switch)
-    signatures: list[dict[str, Any]] = _setting([], _entries)
+    signatures: list[dict[str, Any]] = field(default_factory=list, metadata={"parse": _entries})
 
     store_port: int | str = _setting("auto", _either("auto", otherwise=_port))
     secret_file: str | None = _setting(None, _path)
     join_timeout: float = _setting(600.0, _seconds)
     node_timeout: float = _setting(60.0, _seconds)
+    check_allocation: bool = _setting(True, _switch)
     max_requeues: int = _setting(20, _count)
     requeue_margin: float | str = _setting("auto", _either("auto", otherwise=_seconds))
 
@@ -195,7 +194,7 @@ def _parse(name: str, value: Any, origin: str) -> Any:
 def _nearest(name: str) -> str:
     import difflib
 
-    return difflib.get_close_matches(name.lower()[:100], _FIELDS, n=1, cutoff=0)[0]
+    return difflib.get_close_matches(name.lower()[:100], list(_FIELDS), n=1, cutoff=0)[0]
 
 
 def _read_file(path: str) -> dict[Any, Any]:
@@ -215,7 +214,7 @@ def _read_file(path: str) -> dict[Any, Any]:
         raise RankwatchError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise RankwatchError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
-    if content is None:
+    if content is None or tree is None:
         return {}
     if not isinstance(content, dict):
         raise RankwatchError(f"{path} must hold 'key: value' lines")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 from rankwatch import features
+from rankwatch.cluster import placement
 from rankwatch.feature import F
 from rankwatch.launch import signals
 from rankwatch.launch.command import Command
@@ -104,6 +105,11 @@ class Stage:
     def write_file(self, name: str, content: Json) -> None:
         self.run.recorder.write_file(name, content)
 
+    def flush(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not (self.run.recorder.idle and self.run.output.drained) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
     # Starting.
 
     def new_launch(self) -> str:
@@ -150,6 +156,8 @@ class Stage:
             command=self.command.argv,
         )
         self.features.load(*features.OF_A_NODE, *features.REPORTERS)
+        if placement.is_in_cluster(self.command):
+            self.features.load(features.SCHEDULER)
         self.features.call("attempt_started")
         while self._before_watching:
             self._pass_on(self._before_watching.popleft())
@@ -227,6 +235,8 @@ class Stage:
         self.features.call("on_event", event)
 
     def _on_signal(self, number: int, delivered: bool) -> None:
+        if number == signal.SIGTERM and self.stop_signal is None and any(self.features.call("takes_signal", number)):
+            return
         if number in signals.STOP_SIGNALS:
             if self.stop_signal is not None:
                 # SIGTERM often comes twice without meaning more. So can SIGINT, by two routes at once.

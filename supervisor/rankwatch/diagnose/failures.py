@@ -44,7 +44,7 @@ def _is_part_of_job(rank: Process, attempt: AttemptState) -> bool:
     """A lone trial of a sweep is a rank too, but it is for its parent to say whether its failure matters."""
     parent = attempt.processes.get(rank.parent)
     launched = parent is not None and parent.role == "launcher"
-    return launched or rank.pid == attempt.root_pid or (rank.world_size or 1) > 1
+    return launched or rank.pid == attempt.root_pid or rank.outermost or (rank.world_size or 1) > 1
 
 
 def _was_told_to_end(process: Process, at: float) -> bool:

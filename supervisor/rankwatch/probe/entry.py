@@ -10,7 +10,7 @@ from . import commands, state
 # Each part is a module with an `install()`.
 _PARTS = ("crashes", "children", "resume")
 # Loaded once torch is, so that other Python processes stay quick to start.
-_TORCH_PARTS = ("steps", "groups", "data", "saves", "device", "usage", "scheduler")
+_TORCH_PARTS = ("steps", "groups", "data", "saves", "device", "usage")
 
 
 def start() -> None:
@@ -27,7 +27,10 @@ def start() -> None:
             holder.hand_over(command)
         os.environ[state.INSIDE] = "launcher" if is_launcher else "python"
 
+    os.environ.setdefault(state.OUTERMOST, str(os.getpid()))
     _load_plan(program)
+    if "SLURM_JOB_ID" in os.environ:
+        _install("scheduler")
     if not os.path.isdir(state.directory):
         return  # another node or a container, where no supervisor would answer
 

@@ -103,6 +103,7 @@ def _hello() -> dict[str, Any]:
         "role": state.role,
         "rank": state.rank,
         "parent": os.getppid(),
+        "outermost": os.environ.get(state.OUTERMOST) == str(os.getpid()),
         "executable": sys.executable,
     }
 

@@ -12,7 +12,7 @@ from . import commands, crashes, hooks, link, stacks, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from typing import Any, Callable
 
 PULSE_INTERVAL = 1.0
 
@@ -43,6 +43,7 @@ def become_rank(rank: int | None = None, world_size: int | None = None) -> None:
     if not awake:
         state.requests["pulse"] = lambda request: send_pulse()
         atexit.register(_say_goodbye, os.getpid())
+        hooks.wrap(os, "_exit", _announcing_exit)
         stacks.start_thread(_serve)
 
 
@@ -68,6 +69,17 @@ def _say_goodbye(pid: int) -> None:
         hooks.attempt(crashes.report_uncaught)
         send_pulse()
         link.emit("exiting")
+
+
+def _announcing_exit(leave: Callable[[int], None]) -> Callable[[int], None]:
+    """So that a rank which vanishes without a word is known to have been killed."""
+
+    def wrapper(status: int) -> None:
+        if state.role == "rank":
+            link.emit("exiting", steps=state.steps, status=status)
+        leave(status)
+
+    return wrapper
 
 
 def _serve() -> None:

@@ -17,6 +17,8 @@ INSIDE = "_RANKWATCH_INSIDE"
 LAUNCHER_PID = "_RANKWATCH_LAUNCHER"
 # The supervisor's own `commands.place_in_job`.
 PLACE = "_RANKWATCH_PLACE"
+# The pid of the topmost Python process above this one, or its own.
+OUTERMOST = "_RANKWATCH_OUTERMOST"
 PLAN = "_RANKWATCH_PLAN"
 BOOT = "_RANKWATCH_BOOT"
 

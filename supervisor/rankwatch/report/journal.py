@@ -66,6 +66,11 @@ class History:
     def _on_run_started(self, event: Json) -> None:
         if not event.get("continued"):
             self._begin()
+        for attempt in self._attempts.values():
+            if attempt.ended is None:
+                summary = "The allocation ended without warning, and the scheduler started the job again."
+                attempt.verdict = Verdict("node_failure", summary=summary, confidence="medium")
+                attempt.action, attempt.ended = "requeue", self._latest
         self._elapsed += self._latest - self._started
         self.outcome, self._verdict = "running", None
         self._started = self._latest = event["t"]

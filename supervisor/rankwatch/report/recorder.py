@@ -7,6 +7,7 @@ import json
 import os
 import queue
 import threading
+import time
 from pathlib import Path
 from typing import Callable
 
@@ -17,6 +18,7 @@ from rankwatch.report.run_folder import JOURNAL, OLDER_JOURNAL, REPORT, read_his
 
 JOURNAL_LIMIT = 8 << 20  # bytes of events; then the journal becomes the older one
 _MOST_QUEUED = 20_000
+_HEARTBEAT = 2.0
 
 
 class Recorder:
@@ -63,13 +65,23 @@ class Recorder:
     def idle(self) -> bool:
         return not self._work.unfinished_tasks
 
+    def flush(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not self.idle and time.monotonic() < deadline:
+            time.sleep(0.005)
+
     def _enqueue(self, event: Json | None) -> None:
         with contextlib.suppress(queue.Full):
             self._work.put_nowait(event)
 
     def _write_forever(self) -> None:
         while True:
-            batch = [self._work.get()]
+            try:
+                batch = [self._work.get(timeout=_HEARTBEAT)]
+            except queue.Empty:
+                with contextlib.suppress(OSError):  # how another host tells that this supervisor lives
+                    os.utime(self.folder / JOURNAL)
+                continue
             while not self._work.empty():
                 batch.append(self._work.get())
             with self._lock:

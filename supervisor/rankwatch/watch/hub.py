@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import select
 import selectors
 import socket
 import struct
@@ -45,12 +46,14 @@ class Hub:
         self._directory = directory
         self._introduce = introduce
         self._selector = selectors.DefaultSelector()
+        self._open: set[Connection] = set()
         self._by_pid: dict[int, Connection] = {}
         self._closed: dict[Connection, float] = {}  # their processes have yet to end
         self._tidied = time.monotonic()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(os.path.join(directory, SOCKET_NAME))
         self._listener.listen(4096)
+        self._listener.setblocking(False)
         self.watch(self._listener.fileno(), self._accept)
 
     def watch(self, file: int, on_readable: Callable[[], object]) -> None:
@@ -58,6 +61,7 @@ class Hub:
 
     def add(self, peer: socket.socket, pid: int) -> Connection:
         connection = Connection(peer, pid)
+        self._open.add(connection)
         self.watch(peer.fileno(), lambda: self._read(connection))
         return connection
 
@@ -79,15 +83,29 @@ class Hub:
             dumps.tidy(self._directory)
 
     def _accept(self) -> None:
-        try:
-            peer, _ = self._listener.accept()
-        except OSError:  # out of file descriptors: try again when some are free
-            time.sleep(0.05)
-            return
-        pid, _, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i")))
-        self.add(peer, pid)
+        while True:
+            try:
+                peer, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError:  # out of file descriptors: try again when some are free
+                time.sleep(0.05)
+                return
+            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+            self.add(peer, struct.unpack("3i", credentials)[0])
+
+    def _hear_out(self, pid: int) -> None:
+        """A process's last words come before its parent's word that it has ended."""
+        self._accept()
+        for connection in [connection for connection in self._open if connection.pid == pid]:
+            while connection in self._open and _is_readable(connection.socket):
+                self._read(connection)
+        for connection in [connection for connection in self._closed if connection.pid == pid]:
+            self._check_ended(connection)
 
     def _read(self, connection: Connection) -> None:
+        if connection not in self._open or not _is_readable(connection.socket):
+            return  # heard out since the selector looked
         try:
             data = connection.socket.recv(1 << 17)
         except OSError:
@@ -112,6 +130,8 @@ class Hub:
             self._by_pid[connection.pid] = connection
         elif message["kind"] == "rank":
             connection.identity.update(role="rank", rank=message["rank"])
+        elif message["kind"] in ("exited", "child_exit") and message["child"] != connection.pid:
+            self._hear_out(message["child"])
         if connection.deliver is None:
             self._introduce(connection, message)
         self._deliver(connection, message)
@@ -123,6 +143,7 @@ class Hub:
 
     def _close(self, connection: Connection) -> None:
         self._selector.unregister(connection.socket.fileno())
+        self._open.remove(connection)
         connection.socket.close()
         if connection.identity:
             self._closed[connection] = time.monotonic()
@@ -143,3 +164,9 @@ class Hub:
         status = os.waitstatus_to_exitcode(wait_status) if wait_status and not os.WIFSTOPPED(wait_status) else None
         dump = dumps.fatal_dump(self._directory, connection.pid)
         self._deliver(connection, {"kind": "gone", "status": status, "dump": dump})
+
+
+def _is_readable(peer: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(peer, select.POLLIN)
+    return bool(poller.poll(0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from rankwatch.recover.plan import Plan
 Event = Json
 
 _KEPT_OF_EACH_KIND = 256
+_FATAL_SIGNALS = {"Segm": signal.SIGSEGV, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL, "Floating": signal.SIGFPE}
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Process:
     executable: str
     started: float
     rank: int | None = None  # for a DataLoader worker, its rank's
+    outermost: bool = False  # no Python process is above it
     local_rank: int | None = None
     world_size: int | None = None
     script: str = ""
@@ -82,7 +85,7 @@ class AttemptState:
             self._recent.setdefault(kind, deque(maxlen=_KEPT_OF_EACH_KIND)).append(event)
         if kind == "hello":
             fields = (event["pid"], event["role"], event["parent"], event["executable"], event["at"], event["rank"])
-            self.processes[event["pid"]] = Process(*fields)
+            self.processes[event["pid"]] = Process(*fields, outermost=event.get("outermost", False))
         elif kind == "started":
             self.root_pid = event["child"]
         elif kind == "exited":
@@ -114,13 +117,24 @@ class AttemptState:
             process.exception = event
         elif kind == "exiting":
             process.exiting = True
+            process.status = event["status"] & 0xFF if isinstance(event.get("status"), int) else process.status
         elif kind == "gone":
             process.dump = event.get("dump", "")
             self._ended(process.pid, event.get("status"), event["at"])
+            if process.role == "rank" and process.status is None and not process.exiting:
+                process.status = self._status_of_vanished(process)
             if process.role in ("worker", "other") and process.exception is None and not process.status:
                 del self.processes[process.pid]  # workers come and go with every epoch
         if isinstance(event.get("steps"), int) and process.role == "rank":
             process.steps = max(process.steps, event["steps"])
+
+    def _status_of_vanished(self, rank: Process) -> int | None:
+        """A shell or mpirun does not tell us how its child ended; a Python parent or the holder soon will."""
+        if rank.dump:
+            return -next((number for name, number in _FATAL_SIGNALS.items() if name in rank.dump[:60]), signal.SIGABRT)
+        if rank.outermost and rank.pid != self.root_pid:
+            return -next(iter(rank.signals), signal.SIGKILL)
+        return None
 
     def _identify(self, process: Process, event: Event) -> None:
         if process.rank is not None and self.ranks.get(process.rank) is process:

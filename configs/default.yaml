@@ -1,0 +1,95 @@
+# Every setting, at its default. Copy what you change into ./rankwatch.yaml, or name a file with --config.
+# Each key is also a variable (max_restarts is RANKWATCH_MAX_RESTARTS). Flags beat variables, which beat the file.
+# Times are seconds, or have a unit: 90s, 10m, 4h, 2d.
+
+# Where the run's record goes. null: a new folder in ./rankwatch-runs/ (under SLURM, named by the job id).
+run_dir: null
+
+## Restarting
+
+# Restarts since the last checkpoint of a later step. 0 only diagnoses.
+max_restarts: 3
+# Restart a shell script, or any command that is not Python, from its first line. Off, only the launcher or
+# Python command that failed inside it is restarted.
+rerun_script: false
+# Keep the next attempt started and waiting. auto: only with memory to spare.
+warm_restart: auto
+# How long the job has to end after Ctrl-C, SIGTERM or SIGHUP before it is killed. A save may take longer.
+stop_grace: 30
+
+## Stalls
+
+# How long a stall with no sign of work may last, once the job has made progress: a time, auto or off.
+hang_timeout: auto
+# How long the job may take to make its first progress: a time or off.
+startup_timeout: off
+# How long a rank that is working (evaluating, compiling, downloading) may keep the others waiting.
+max_pause: 4h
+
+## Checkpoints
+
+# Where to look for checkpoints. null: wherever the job is seen to save.
+checkpoint_dir: null
+# How to tell the script to resume, such as "--resume {path}". null: found from the script.
+resume_arg: null
+# Stop a restarted script that does not load the checkpoint, before it overwrites anything.
+verify_resume: true
+# Keep the last good copy of a checkpoint that the script overwrites or deletes before its next save is complete.
+protect_checkpoints: true
+# How long a save in progress may hold up a stop or a restart.
+max_save_wait: 30m
+# How long to wait for free space after disk_full before giving up.
+max_disk_wait: 5m
+# Warn when the job has trained this long with nothing to restart from: a time or off.
+no_checkpoint_after: 30m
+
+## Tuning
+
+# Let a collective wait past the script's own timeout while the late rank is working, up to max_pause.
+extend_timeouts: true
+# After a timeout that fired on a working rank, restart with a longer one.
+tune_timeout: true
+# After DataLoader workers exhausted RAM, shared memory or file descriptors, restart with fewer.
+tune_workers: true
+# When memory is about to run out, restart right after the next checkpoint.
+restart_before_oom: true
+# Retry, then replace, up to this many samples that fail to load.
+skip_bad_samples: 0
+
+## Watching
+
+# Read utilization, memory and errors of the GPUs through NVML.
+watch_gpus: true
+# Read the host's memory, shared memory and OOM counters.
+watch_memory: true
+# Log signatures of your own: see docs/logs.md.
+signatures: []
+
+## Several nodes
+
+# The port on the first node through which supervisors agree. auto: derived from the job's own port.
+store_port: auto
+# A private file that every node can read, with the secret that signs their messages. RANKWATCH_SECRET also gives it.
+secret_file: null
+# How long a node may take to arrive.
+join_timeout: 10m
+# How long a node may be silent before it counts as gone.
+node_timeout: 60
+
+## SLURM
+
+# Refuse to start a command that cannot work in this allocation.
+check_allocation: true
+# How often a job may be requeued. 0 never requeues.
+max_requeues: 20
+# How long before the time limit to save and requeue: a time, or auto. At most a tenth of the limit.
+requeue_margin: auto
+
+## Telling someone
+
+# A command that gets the verdict as JSON on its standard input, on failure, recovery and finish.
+notify_command: null
+# A webhook that gets the same as Slack-compatible JSON.
+notify_webhook: null
+# A file for Prometheus' text collector, with the live figures.
+prometheus_file: null

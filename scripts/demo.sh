@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Set up, then watch a two-rank CPU job survive a crash and a hang.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh demo
+exec .venv/bin/rankwatch demo

@@ -1,0 +1,126 @@
+"""Shell scripts: what runs inside them is restarted in place, and behaves as it would without us."""
+
+import os
+import subprocess
+
+import pytest
+
+from harness import Run, run
+
+# A rank without torch, which fails until it has been started `sys.argv[1]` times.
+FLAKY = """
+import os, resource, sys, rankwatch
+rankwatch.heartbeat()
+with open("starts", "a") as starts:
+    print(os.getcwd(), os.environ.get("SETTING"), resource.getrlimit(resource.RLIMIT_NOFILE)[0], file=starts)
+if len(open("starts").readlines()) < int(sys.argv[1]):
+    os.kill(os.getpid(), 9)
+print("trained")
+"""
+
+
+def run_script(folder, text, *options, **keywords):
+    (folder / "flaky.py").write_text(FLAKY)
+    (folder / "job.sh").write_text(text)
+    return run(folder, *options, "--", "bash", "job.sh", **keywords)
+
+
+def test_a_restart_keeps_the_commands_folder_variables_limits_and_redirections(tmp_path):
+    job = run_script(tmp_path, "mkdir work; cd work; ulimit -n 321\nSETTING=a python ../flaky.py 2 > log\necho $?")
+
+    assert (job.status, job.stdout) == (0, "0\n")
+    assert job.verdicts == [("killed", [0]), ("none", [])]
+    assert (tmp_path / "work/starts").read_text() == f"{tmp_path}/work a 321\n" * 2
+    assert (tmp_path / "work/log").read_text() == "trained\n"
+
+
+def test_a_script_that_ends_in_exec_is_not_run_twice(tmp_path):
+    job = run_script(tmp_path, "echo begin\nexec python flaky.py 2")
+
+    assert (job.status, job.stdout) == (0, "begin\ntrained\n")
+
+
+def test_rerun_script_starts_the_script_again(tmp_path):
+    job = run_script(tmp_path, "echo begin\npython flaky.py 2 | cat", env={"RANKWATCH_RERUN_SCRIPT": "true"})
+
+    assert (job.status, job.stdout) == (0, "begin\nbegin\ntrained\n")
+
+
+def test_a_failure_behind_tee_fails_the_run_and_its_verdict_comes_last(tmp_path):
+    job = run_script(tmp_path, "python flaky.py 9 | tee log\necho carried on >&2", "--max-restarts=0")
+
+    assert (job.status, job.report["outcome"], job.report["cause"]) == (137, "failed", "killed")
+    assert "failed: killed on rank 0" in job.stderr.partition("carried on")[2]
+
+
+def test_a_script_that_dies_at_import_behind_tee_fails_the_run(tmp_path):
+    (tmp_path / "broken.py").write_text("import a_module_that_is_not_installed")
+    job = run_script(tmp_path, "python broken.py 2>&1 | tee log")
+
+    assert (job.status, job.report["cause"]) == (1, "environment_error")
+
+
+def test_python_commands_that_are_not_training_keep_their_meaning(tmp_path):
+    script = """
+python -c 'import a_module_that_is_not_installed' 2>/dev/null || echo fallback
+echo "$(python -c 'print(6 * 7)')"
+python - <<< 'print("from stdin")'
+python <(echo 'print("from a pipe")')
+python -c 'import sys; sys.exit(5)'; echo $?
+python -c 'import time; time.sleep(600)' & until [[ $(pgrep -P $!) ]]; do :; done; kill $!; wait $!; echo $?
+python flaky.py 1
+"""
+    job = run_script(tmp_path, script)
+
+    assert job.stdout.splitlines() == ["fallback", "42", "from stdin", "from a pipe", "5", "143", "trained"]
+    assert (job.status, job.verdicts) == (0, [("none", [])])
+
+
+def test_training_left_in_the_background_is_waited_for_and_other_helpers_are_ended(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import sys, rankwatch; rankwatch.heartbeat(); open('up', 'w'); open('pipe').read(); print('done')"
+    )
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "job.sh").write_text("setsid sleep 600 &\npython late.py &\nuntil [[ -e up ]]; do sleep 0.05; done")
+    with Run(tmp_path, "--", "bash", "job.sh") as job:
+        job.wait_for(lambda: "waiting for the training" in job.stderr, "the script to end")
+        (tmp_path / "pipe").write_text("")
+
+        assert (job.wait(), job.stdout) == (0, "done\n")
+        job.assert_nothing_left()
+
+
+def test_a_failed_trial_of_a_sweep_is_its_parents_business(tmp_path):
+    (tmp_path / "flaky.py").write_text(FLAKY)
+    sweep = (
+        "import subprocess, sys\nfor _ in range(2): print(subprocess.run([sys.executable, 'flaky.py', '2']).returncode)"
+    )
+    job = run(tmp_path, "python", "-u", "-c", sweep)
+
+    assert (job.status, job.stdout) == (0, "-9\ntrained\n0\n")
+
+
+def test_where_the_probe_cannot_follow_the_output_is_diagnosed(tmp_path):
+    job = run_script(tmp_path, "python -I -S -c 'raise MemoryError'")
+
+    assert (job.status, job.report["cause"]) == (1, "host_oom")
+    assert "a script is never run twice" in job.stderr
+
+
+@pytest.mark.parametrize("pythonpath", ["$PYTHONPATH:site", "site"])
+def test_the_users_own_sitecustomize_still_runs(tmp_path, pythonpath):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("MINE = True")
+    show = "import sys, sitecustomize; print(sitecustomize.MINE, sys.path, '_rankwatch_probe' in sys.modules)"
+    job = run_script(tmp_path, f'PYTHONPATH={pythonpath} python -c "{show}"')
+    plain = run(tmp_path, "-c", show, program=["python"], env={"PYTHONPATH": "site"}, name="plain")
+
+    assert plain.stdout.startswith("True")
+    assert job.stdout == plain.stdout.replace("] False", "] True")
+
+
+def test_the_calls_do_nothing_outside_a_supervised_run(tmp_path):
+    calls = "import rankwatch as r; r.heartbeat(); r.expect_pause(5); r.checkpoint_saved('x')"
+    job = run(tmp_path, "-c", calls, program=["python"], stderr=subprocess.STDOUT)
+
+    assert (job.status, job.stdout) == (0, "")

@@ -1,0 +1,151 @@
+"""Every way of stopping ends the whole tree, once, with no restart."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from harness import BIN, TRAIN, TWO_RANKS, Run, free_port, steps_taken, wait_until
+
+ENDLESS = [TRAIN, "--steps=1000000", "--step-time=0.01", "--workers=1", "--save-every=100"]
+
+# Counts the signals that it gets, and ends only when told to by a file.
+STUBBORN = """
+import os, signal, time, rankwatch
+def note(number, frame):
+    with open("signals", "a") as file:
+        file.write(f"{number}\\n")
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, note)
+while not os.path.exists("finish"):
+    rankwatch.heartbeat()
+    with open("beats", "a") as file:
+        file.write(".")
+    time.sleep(0.01)
+"""
+
+
+def stubborn(folder, **options):
+    (folder / "stubborn.py").write_text(STUBBORN)
+    job = Run(folder, "--", "python", "stubborn.py", **options)
+    job.wait_for((folder / "beats").exists, "the first beat")
+    return job
+
+
+def signals_seen(folder):
+    return [int(line) for line in (folder / "signals").read_text().split()] if (folder / "signals").exists() else []
+
+
+def training(folder, form):
+    if form == "script":
+        (folder / "job.sh").write_text('torchrun "$@" 2>&1 | tee log\ntouch second-stage\n')
+    words = {
+        "torchrun": TWO_RANKS,
+        "accelerate": ["accelerate", "launch", "--multi_gpu", "--num_processes=2", "--main_process_port", free_port()],
+        "script": ["--", "bash", "job.sh", *TWO_RANKS],
+    }[form]
+    job = Run(folder, *words, *ENDLESS)
+    job.wait_for(lambda: steps_taken(folder) > 2, "training")
+    return job
+
+
+def cases(quick, *ways):
+    marks = {True: (), False: pytest.mark.slow}
+    forms = ("torchrun", "accelerate", "script")
+    return [pytest.param(form, way, marks=marks[(form, way) in quick]) for form in forms for way in ways]
+
+
+@pytest.mark.parametrize(
+    ("form", "name"),
+    cases({("torchrun", "SIGINT"), ("script", "SIGTERM"), ("accelerate", "SIGHUP")}, "SIGINT", "SIGTERM", "SIGHUP"),
+)
+def test_a_stop_signal_ends_the_job_without_a_restart(tmp_path, form, name):
+    number = signal.Signals[name]
+    with training(tmp_path, form) as job:
+        (os.killpg if number == signal.SIGINT else os.kill)(job.process.pid, number)
+
+        assert job.wait() == 128 + number
+        job.assert_nothing_left()
+        assert (job.report["outcome"], job.verdicts) == ("stopped", [("terminated", [])])
+        assert not (tmp_path / "second-stage").exists()
+
+
+@pytest.mark.parametrize(("form", "kill"), cases({("torchrun", "killpg"), ("script", "kill")}, "kill", "killpg"))
+def test_nothing_outlives_a_kill_of_the_supervisor(tmp_path, form, kill):
+    with training(tmp_path, form) as job:
+        assert len(job.processes()) >= 6  # supervisor, launcher, two ranks, two workers
+        for rank in job.events("rank")[:1]:
+            os.kill(rank["pid"], signal.SIGSTOP)  # so that it cannot end itself
+        getattr(os, kill)(job.process.pid, signal.SIGKILL)
+
+        job.wait()
+        job.assert_nothing_left()
+
+
+def test_a_rank_ends_itself_if_the_keeper_is_killed_too(tmp_path):
+    with stubborn(tmp_path) as job:
+        keeper = psutil.Process(job.wait_for(lambda: job.events("rank"), "the rank")[0]["pid"]).parent()
+        job.process.send_signal(signal.SIGSTOP)
+        keeper.kill()
+        job.process.kill()
+
+        job.wait()
+        job.assert_nothing_left()
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_the_job_gets_a_signal_once_and_may_take_its_time(tmp_path, send):
+    with stubborn(tmp_path) as job:
+        send(job.process.pid, signal.SIGINT)
+        job.wait_for(lambda: job.events("stop_requested") and signals_seen(tmp_path), "the signal")
+        beats = (tmp_path / "beats").stat().st_size
+        job.wait_for(lambda: (tmp_path / "beats").stat().st_size > beats + 20, "the job to carry on")
+        (tmp_path / "finish").touch()
+
+        assert job.wait() == 130
+        assert signals_seen(tmp_path) == [signal.SIGINT]
+
+
+def test_a_job_that_ignores_the_signal_is_killed_after_the_grace(tmp_path):
+    with stubborn(tmp_path, env={"RANKWATCH_STOP_GRACE": "1"}) as job:
+        job.process.terminate()
+
+        assert job.wait() == 143
+        assert signals_seen(tmp_path) == [signal.SIGTERM]
+        job.assert_nothing_left()
+
+
+def test_a_second_ctrl_c_kills_at_once(tmp_path):
+    with stubborn(tmp_path, env={"RANKWATCH_STOP_GRACE": "1h"}) as job:
+
+        def interrupt():
+            job.process.send_signal(signal.SIGINT)
+            return job.process.poll() is not None
+
+        wait_until(interrupt, "the job to end", timeout=60)
+        assert job.status == 130
+        job.assert_nothing_left()
+
+
+def test_under_nohup_a_hangup_changes_nothing_and_usr1_reaches_the_script(tmp_path):
+    with stubborn(tmp_path, program=["nohup", BIN / "rankwatch"]) as job:
+        os.killpg(job.process.pid, signal.SIGHUP)
+        job.process.send_signal(signal.SIGUSR1)
+        job.wait_for(lambda: signals_seen(tmp_path), "SIGUSR1")
+        (tmp_path / "finish").touch()
+
+        assert (job.wait(), signals_seen(tmp_path)) == (0, [signal.SIGUSR1])
+
+
+def test_ctrl_z_stops_the_ranks_too_and_fg_goes_on(tmp_path):
+    # A group in our own session, as a shell makes it: the kernel does not stop an orphaned one.
+    options = {"start_new_session": False, "preexec_fn": os.setpgrp}
+    with Run(tmp_path, "--hang-timeout=2", *TWO_RANKS, TRAIN, "--steps=150", "--step-time=0.02", **options) as job:
+        job.wait_for(lambda: len(job.events("first_step")) == 2, "training")
+        watched = [psutil.Process(pid) for pid in (job.process.pid, *(rank["pid"] for rank in job.events("rank")))]
+        os.killpg(job.process.pid, signal.SIGTSTP)
+        wait_until(lambda: all(process.status() == "stopped" for process in watched), "everything to stop")
+        os.killpg(job.process.pid, signal.SIGCONT)
+
+        assert (job.wait(), job.verdicts) == (0, [("none", [])])
