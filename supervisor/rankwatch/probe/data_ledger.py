@@ -6,15 +6,22 @@ import fcntl
 import os
 
 NEW, KNOWN, REFUSED = "new", "known", "refused"
+_FILE = "skipped-samples"
+
+
+def enter(directory: str, sample_ids: list[str]) -> None:
+    """For the supervisor, before any loader runs."""
+    with open(os.path.join(directory, _FILE), "a") as ledger:
+        ledger.write("".join(sample_id + "\n" for sample_id in sample_ids))
 
 
 def claim(directory: str, sample_id: str, limit: int) -> str:
     """Enter a sample, unless it is there already or `limit` others are."""
-    with open(os.path.join(directory, "skipped-samples"), "a+") as ledger:
+    with open(os.path.join(directory, _FILE), "a+") as ledger:
         fcntl.flock(ledger, fcntl.LOCK_EX)
         try:
             ledger.seek(0)
-            entered = ledger.read().split()
+            entered = set(ledger.read().split())
             if sample_id in entered:
                 return KNOWN
             if len(entered) >= limit:

@@ -143,7 +143,8 @@ def _row(table: Any, key: Any, how: str) -> Any:
         row = getattr(table, how)[key] if library == "pandas" and how else table[key]
     except (LookupError, TypeError, ValueError):
         return None
-    return row.tolist() if library != "builtins" and 0 < getattr(row, "size", 0) <= _MOST_FIELDS else row
+    small_array = _library_of(row) in ("numpy", "pandas") and row.size <= _MOST_FIELDS
+    return row.tolist() if small_array and hasattr(row, "tolist") else row
 
 
 def _texts_in(value: Any, depth: int = 2) -> Iterator[str]:
