@@ -53,6 +53,7 @@ def test_workers_that_outgrow_the_limit_fail_under_torchrun_and_finish_under_ran
     assert "DataLoader workers 4 -> " in job.stderr and f"loader_job.py:{line})" in job.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_that_takes_the_memory_itself_keeps_its_workers(tmp_path, torch_bytes):
     with memory_cgroup(torch_bytes + 600 * MIB) as cgroup:
         arguments = ("--workers=2", "--leak-mib=10", "--step-seconds=0.1", "--steps=500")
@@ -125,7 +126,7 @@ def test_batches_that_the_script_keeps_need_no_descriptors_without_workers(tmp_p
     job = run(tmp_path, *NO_LAUNCHER, "--workers=2", "--open-files=128", "--keep-batches", "--steps=300")
     assert job.status == 0, job.stderr
     assert workers_by_attempt(job) == [None, 0]
-    assert "clone those you keep" in job.report["attempts"][0]["advice"][0]
+    assert "shared tensors" in evidence(job.report["attempts"][0])
 
 
 # A rank as far as rankwatch can tell, without the cost of torch. The first attempt finds the disk filled by another.

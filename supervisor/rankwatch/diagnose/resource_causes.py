@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -62,7 +63,8 @@ def _ended_by_sigkill(verdict: Verdict, measured: Measurements) -> bool:
         return False
     texts = "\n".join(entry.text for entry in verdict.evidence)
     if verdict.cause == "dataloader_worker_died":
-        return not _OTHER_END.search(texts)
+        named = verdict.details.get("signal")
+        return named in ("SIGKILL", signal.SIGKILL) if named else not _OTHER_END.search(texts)
     if verdict.cause == "host_oom":
         return measured.saw_sigkill or "signal: Killed" in texts
     return verdict.cause == "killed" or (verdict.cause in ("unknown", "peer_lost") and measured.saw_sigkill)
@@ -156,16 +158,17 @@ def _judge_shared_memory(verdict: Verdict, measured: Measurements) -> None:
     reading = max(readings, key=lambda reading: reading["shm_used"])
     used, total = reading["shm_used"], reading["shm_size"]
     text = f"/dev/shm had {size(used)} of {size(total)} in use"
-    if used >= _FULL * total:
-        if verdict.cause == "aborted" and any(re.search("SIGBUS|Bus error", e.text) for e in verdict.evidence):
+    tensor = measured.usage.get("shm_largest_tensor", 0)
+    if used + tensor >= _FULL * total:
+        words = " ".join([verdict.summary, *(entry.text for entry in verdict.evidence)])
+        if verdict.cause in ("aborted", "dataloader_worker_died") and re.search("SIGBUS|Bus error", words):
             verdict.cause, verdict.confidence = "shm_exhausted", "medium"
-            verdict.summary = f"{name_ranks(verdict.ranks, capital=True)} got a bus error while /dev/shm was full."
+            verdict.summary += " /dev/shm was full, which causes bus errors."
             verdict.advice = ["Enlarge /dev/shm (docker run --shm-size), or use fewer DataLoader workers."]
         elif verdict.cause in ("hang", "dataloader_worker_died", "nccl_error"):
             verdict.notes.append(f"{text}, which may have led to this.")
     if verdict.cause != "shm_exhausted":
         return
-    tensor = measured.usage.get("shm_largest_tensor", 0)
     text += f", {size(measured.shm_before)} of it from before the workers started" if measured.shm_before >> 20 else ""
     text += f"; the largest shared tensor took {size(tensor)}" if tensor else ""
     verdict.evidence.append(Evidence(text, "/dev/shm"))
@@ -185,7 +188,5 @@ def _explain_open_files(verdict: Verdict, usage: Json) -> None:
     kinds = ", ".join(f"{counts[kind]} {name}" for kind, name in names.items() if counts[kind])
     verdict.evidence.append(Evidence(f"{sum(counts.values())} of {limit} descriptors were open: {kinds}", "probe"))
     verdict.details["open_files"] = {**counts, "limit": limit}
-    if counts["tensors"] > limit / 2:
-        verdict.advice.insert(0, "Each tensor from a worker holds a descriptor while it lives: clone those you keep.")
-    elif counts["files"] > limit / 2:
+    if counts["files"] > limit / 2:
         verdict.advice.insert(0, "Look for files that the script opens and never closes.")

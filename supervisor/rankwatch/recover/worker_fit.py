@@ -61,14 +61,16 @@ def _fit_memory(details: Json, loaders: Loaders) -> Fit | None:
     growing = memory["workers_growing"] or not seen_nearly_full
     # All of them did not fit, or soon would not, whatever the last sample showed.
     share = min(1.0, room / (largest * count)) / (_STILL_GROWING if growing else _MARGIN)
-    workers = max(int(loaders.workers * share), 1 if planned or loaders.workers > 1 else 0)
+    # Doubling is margin enough, so a count that nearly fits is taken.
+    workers = max(int(loaders.workers * share + (0.25 if growing else 0)), 1 if planned or loaders.workers > 1 else 0)
     state = " and still growing" if growing else ""
     return Fit(workers, f"{_workers(count)} had {size(room)} to share; the largest was at {size(largest)}{state}.")
 
 
 def _fit_shared_memory(shm: Json, loaders: Loaders) -> Fit:
     count = loaders.workers * loaders.ranks
-    batch = max(shm.get("largest_tensor", 0), shm.get("most_in_one_worker", 0) / loaders.prefetch_factor)
+    # A worker may still hold the batch that it sent last, beside those that it has ready.
+    batch = max(shm.get("largest_tensor", 0), shm.get("most_in_one_worker", 0) / (loaders.prefetch_factor + 1))
     if not batch:
         space = f" ({size(shm['size'])})" if shm else ""
         return Fit(loaders.workers // 2, f"The batches that {_workers(count)} keep ready did not fit /dev/shm{space}.")

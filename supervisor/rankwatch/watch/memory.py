@@ -12,7 +12,7 @@ from rankwatch.feature import Feature, Job
 from rankwatch.model import Finding, Json, Verdict
 from rankwatch.watch.cgroups import MemoryScope
 from rankwatch.watch.memory_sampler import MemorySampler, Target, shared_memory
-from rankwatch.watch.state import AttemptState, Event
+from rankwatch.watch.state import AttemptState, Event, Process
 
 _FINDING_UPDATED_EVERY = 600.0
 _GROWTH_REMEMBERED_FOR = 30.0
@@ -132,7 +132,7 @@ class _AttemptWatch:
         # Workers announce themselves as they start; the rank's next pulse may come after they have filled memory.
         new = [event for event in self._attempt.events("worker_sample") if now - event["at"] < _IN_A_PULSE_WITHIN]
         targets = {}
-        for rank, process in self._attempt.ranks.items():
+        for rank, process in (self._attempt.ranks or _loading_before_first_step(self._attempt)).items():
             workers = {event["pid"] for event in new if event["owner"] == process.pid}
             workers.update(process.pulse.get("data", {}).get("workers", ()))
             if process.alive:
@@ -161,6 +161,12 @@ class _AttemptWatch:
         elif self._warned and self._growth and now - self._growth_at > max(self._growth.window, _GROWTH_REMEMBERED_FOR):
             finding, self._warned = self._warned[1], None
             self._job.warn(Finding(finding.kind, finding.ranks, f"{finding.summary} It has since levelled off."))
+
+
+def _loading_before_first_step(attempt: AttemptState) -> dict[int, Process]:
+    """A script without a launcher becomes rank 0 only with its first step, which its workers may prevent."""
+    loader = attempt.latest("loader")
+    return {0: attempt.processes[loader["pid"]]} if loader and loader["pid"] in attempt.processes else {}
 
 
 def _training_began(attempt: AttemptState) -> float | None:
