@@ -55,9 +55,9 @@ def main() -> int:
     met = True
     for name, results_of_check in outcomes.items():
         if results_of_check:
-            passed, total = sum(results_of_check), len(results_of_check)
-            met = met and passed / total >= TARGETS[name]
-            print(f"{name:<15}{passed:>4} of {total:<4}{passed / total:7.1%}   target {TARGETS[name]:.0%}")
+            right, total = sum(results_of_check), len(results_of_check)
+            met = met and right / total >= TARGETS[name]
+            print(f"{name:<15}{right:>4} of {total:<4}{right / total:7.1%}   target {TARGETS[name]:.0%}")
     return 0 if met else 1
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from datetime import datetime
 
 from rankwatch.diagnose.logs.events import Event, Exit, Kind, Mark, Strength, Stretch, Symptom
-from rankwatch.diagnose.logs.faults import OUTSIDE, fault_of
+from rankwatch.diagnose.logs.faults import OUTSIDE, cause_of_signal, fault_of
 from rankwatch.diagnose.logs.signature import Depth
 
 _RESUMED = 5  # lines of progress after an end that mean a new attempt, not a flushed buffer
+_RESTARTED = 2  # the same, after torchrun reported a failure and did not give up
 _SAME_FAILURE_S = 3600  # another node can notice a failure as late as its collective times out
 
 
@@ -30,8 +31,8 @@ def split(file: Stretch) -> list[Stretch]:
         failed = failed or _is_failure(event)
     attempts.append(current)
     # torchrun prints its table only when it gives up, so progress after a failure without one is a restart.
-    restarted = _from_scheduler(ending) or (isinstance(ending, Exit) and ending.reporter == "torchrun")
-    if ending and restarted and file.progress_after - ending.progress >= _RESUMED:
+    restarted = _from_scheduler(ending) or _by_torchrun(ending)
+    if ending and restarted and file.progress_after - ending.progress >= _enough_after(ending):
         current.progress_after = ending.progress
         attempts.append(Stretch([], ending.progress, file.progress_after, file.last_line))
     return _rejoin(attempts)
@@ -66,8 +67,15 @@ def _begins_anew(event: Event, ending: Event | None, failed: bool, progress_ahea
             return False
     if not ending or (isinstance(event, Exit) and event.reporter != "torchrun"):
         return False
-    gave_up = isinstance(ending, Exit) and ending.reporter == "table"
-    return event.progress - ending.progress >= (2 if gave_up else _RESUMED)
+    return event.progress - ending.progress >= _enough_after(ending)
+
+
+def _by_torchrun(ending: Event | None) -> bool:
+    return isinstance(ending, Exit) and ending.reporter == "torchrun"
+
+
+def _enough_after(ending: Event) -> int:
+    return _RESTARTED if _by_torchrun(ending) else _RESUMED
 
 
 def _rejoin(attempts: list[Stretch]) -> list[Stretch]:
@@ -85,14 +93,18 @@ def _rejoin(attempts: list[Stretch]) -> list[Stretch]:
 
 def _only_winds_down(attempt: Stretch) -> bool:
     failures = [event for event in attempt.events if _is_failure(event)]
-    if not failures or failures[0].progress > attempt.progress_before:
+    if not failures:
         return False
-    return all(
-        event.code > 0
-        if isinstance(event, Exit)
-        else isinstance(event, Symptom) and fault_of(event).depth is Depth.ECHO
-        for event in failures
+    first = attempt.events[0]
+    announced = isinstance(first, Mark) and first.kind in (Kind.LAUNCH, Kind.START, Kind.RESTART)
+    if announced and failures[0].progress > attempt.progress_before:
+        return False
+    # Without a new start, the progress in between is buffered output that a dying rank flushed.
+    faults = [fault_of(event) for event in failures if isinstance(event, Symptom)]
+    crashed = any(
+        isinstance(event, Exit) and cause_of_signal(-event.code) in ("killed", "segfault") for event in failures
     )
+    return not crashed and all(fault.depth is Depth.ECHO for fault in faults)
 
 
 def _another_node(first: Stretch, second: Stretch) -> bool:

@@ -89,13 +89,14 @@ def _from_exits(unnamed: list[Fault], faults: list[Fault], topology: Topology) -
         exits = {rank: entry for rank, entry in exits.items() if entry.code < 0} or exits
     elif any(entry.code > 0 for entry in exits.values()):
         exits = {rank: entry for rank, entry in exits.items() if entry.code > 0}
-    if len(exits) == 1:
-        return list(exits)
     anonymous_echo = any(topology.rank_of(fault.event) is None and fault.raised for fault in echoes)
-    tracebacks = sum(bool(fault.raised) for fault in unnamed)
+    # Lightning's rank 0 is its launcher too, so nobody reports its exit.
+    if len(exits) == 1 and not (anonymous_echo and any(entry.reporter == "lightning" for entry in exits.values())):
+        return list(exits)
+    tracebacks = sum(fault.event.count for fault in unnamed if isinstance(fault.event, Symptom) and fault.raised)
     if len(exits) <= (tracebacks or len(unnamed)) and not anonymous_echo:
         return sorted(exits)
-    return _on_the_first_node_to_fail(unnamed[0], echoes, exits, topology)
+    return [rank for rank in _reported_before(echoes, faults, topology) if rank in exits]
 
 
 def _could_be_about(entry: Exit, fault: Fault, topology: Topology) -> bool:
@@ -108,19 +109,13 @@ def _could_be_about(entry: Exit, fault: Fault, topology: Topology) -> bool:
     return entry.evidence.source == source or all(other.evidence.source != source for other in topology.exits)
 
 
-def _on_the_first_node_to_fail(
-    fault: Fault, echoes: list[Fault], exits: dict[int, Exit], topology: Topology
-) -> list[int]:
-    """A launcher that gave up on one rank before any echo was printed cannot have meant a victim."""
-    if len(topology.nodes) < 2:
+def _reported_before(echoes: list[Fault], faults: list[Fault], topology: Topology) -> list[int]:
+    """A launcher that gave up on one rank before any other node's echo was printed cannot have meant a victim."""
+    report = next((f for f in faults if isinstance(f.event, Exit) and f.event.reporter == "torchrun"), None)
+    if not report or len(topology.nodes) < 2 or not all(report.precedes(echo) for echo in echoes):
         return []
-    failed = [entry for pid, entry in topology.nodes[0].failed.items() if pid not in topology.nodes[0].stopped]
-    reported = next((entry for entry in topology.exits if entry.reporter == "torchrun"), None)
-    if len(failed) != 1 or not reported or reported.evidence.source != fault.event.evidence.source:
-        return []
-    if any((echo.event.evidence.line or 0) <= (reported.evidence.line or 0) for echo in echoes):
-        return []
-    return [rank for rank in exits if rank == topology.rank_of(failed[0])]
+    node, rank = topology.nodes[0], topology.rank_of(report.event)
+    return [rank] if rank is not None and len(node.failed.keys() - node.stopped) == 1 else []
 
 
 def _from_watchdog(unnamed: list[Fault]) -> list[int]:
@@ -135,7 +130,7 @@ def left_early(faults: list[Fault], topology: Topology) -> list[int] | None:
     node = topology.nodes[0]
     if node.first_rank != 0 or not any(entry.reporter == "torchrun" for entry in topology.exits):
         return None
-    size = max(node.size, min(topology.world or 0, 2 * node.size))
+    size = max(node.size, topology.per_node, topology.world or 0)
     if node.processes >= size:
         return None
     seen = {entry.rank for entry in node.failed.values()} | {topology.rank_of(fault.event) for fault in faults}

@@ -51,7 +51,7 @@ class Standoff:
 @dataclass
 class _Reports:
     waiting: dict[int, Work | None] = field(default_factory=dict)
-    enqueued: dict[int, tuple[int, int]] = field(default_factory=dict)  # with the last completed; by those not waiting
+    enqueued: dict[int, tuple[int, int]] = field(default_factory=dict)  # and the last completed
     lines: dict[int, Evidence] = field(default_factory=dict)
     subgroups: bool = False  # "Rank N" then counts within a group, and each group has its own numbers
     groups: set[int] = field(default_factory=set)
@@ -98,10 +98,10 @@ def _collect(faults: list[Fault], topology: Topology) -> _Reports:
         if rank is None:
             continue
         group, position, work = _GROUP.search(text), _POSITION.search(text), _WORK.search(text)
+        if fault.name == "dump_signal" and position:
+            reports.enqueued[rank] = int(position[1]), int(position[2])
+            reports.lines.setdefault(rank, fault.evidence[0])
         if fault.name == "dump_signal" and "from this local rank" not in text:
-            if position:
-                reports.enqueued[rank] = int(position[1]), int(position[2])
-                reports.lines.setdefault(rank, fault.evidence[0])
             continue
         if group and fault.name != "dump_signal":
             reports.groups.add(int(group[1]))
@@ -161,8 +161,9 @@ def _find_late(reports: _Reports, topology: Topology) -> tuple[list[int], str, s
     one_group = not reports.subgroups and len(reports.groups) <= 1
     waiting = set(reports.waiting)
     # Only the default group passes the dump signal on, so the numbers in it are that group's.
-    if numbers and one_group and reports.groups <= {0}:
-        first = min(numbers.values())
+    unfinished = [completed + 1 for enqueued, completed in reports.enqueued.values() if enqueued > completed >= 0]
+    if (numbers or unfinished) and one_group and reports.groups <= {0}:
+        first = min(numbers.values() or unfinished)
         behind = sorted(rank for rank, (enqueued, _) in bystanders.items() if enqueued < first)
         if behind:
             return behind, "had not entered it", "high"

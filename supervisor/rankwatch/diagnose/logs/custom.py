@@ -8,7 +8,6 @@ import sys
 from typing import Any
 
 from rankwatch.causes import CAUSES
-from rankwatch.diagnose.logs.sieve import shape_of
 from rankwatch.diagnose.logs.signature import Signature, matching
 from rankwatch.errors import RankwatchError
 
@@ -44,7 +43,7 @@ def _parse(entry: object, name: str) -> Signature:
         raise ValueError("needs `contains` or `pattern`")
     literal = _check_pattern(pattern) if pattern else ""
     phrase = (contains or literal).lower()
-    if len(shape_of(phrase.encode(errors="replace")).strip(b":")) < _FEWEST_LETTERS or "\n" in phrase:
+    if _letters(phrase) < _FEWEST_LETTERS or "\n" in phrase:
         raise ValueError(
             f"needs plain text of one line, with {_FEWEST_LETTERS} letters (a-z) or more, that every match holds"
         )
@@ -83,7 +82,11 @@ def _check_pattern(pattern: str) -> str:
             "`pattern` could backtrack for long: use one `.*` at most, and bound other repeats, as `.{0,9}`"
         )
     literals = "".join(chr(value) if str(kind) == "LITERAL" else "\n" for kind, value in items)
-    return max(literals.split("\n"), key=lambda literal: len(shape_of(literal.encode(errors="replace"))))
+    return max(literals.split("\n"), key=_letters)
+
+
+def _letters(text: str) -> int:
+    return len(re.findall("[a-zA-Z]", text))
 
 
 def _choices(items: list[Any]) -> int:

@@ -46,6 +46,7 @@ class Raised:
     frame: Frame | None
     traits: frozenset[str]
     hits: list[Hit] = field(default_factory=list)
+    sequel: Evidence | None = None  # the next line, where the message ends in a colon
 
 
 @dataclass(eq=False)
@@ -57,7 +58,8 @@ class Symptom(Event):
     hits: list[Hit] = field(default_factory=list)  # of a line outside any traceback
     frame: Frame | None = None  # from faulthandler's dump
     native: bool = False  # ends in a signal, not in exit status 1
-    count: int = 1
+    count: int = 1  # how often it was printed
+    last_line: int = 0  # where it was last printed, if more than once
 
 
 @dataclass(eq=False)
@@ -81,6 +83,7 @@ class Kind(Enum):
     FINISH = "training finished"
     CLOSED = "the launcher stopped the process with this pid"
     WORLD = "the job has this many ranks"
+    PER_NODE = "a node has this many ranks"
     NODES = "the job has several nodes"
     CHECKPOINT = "a checkpoint is being read or written"
 

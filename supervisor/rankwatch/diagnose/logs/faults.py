@@ -88,7 +88,7 @@ def fault_of(symptom: Symptom) -> Fault:
     if not symptom.chain:
         signature = hits[0].signature
         return Fault(signature.cause, signature.depth, symptom.strength, symptom, _lines(hits), signature)
-    errors = [raised.evidence for raised in symptom.chain]
+    errors = [line for raised in symptom.chain for line in (raised.evidence, raised.sequel) if line]
     traits = {trait for raised in symptom.chain for trait in raised.traits}
     best = hits[0].signature if hits else None
     first = symptom.chain[0]
@@ -105,7 +105,7 @@ def fault_of(symptom: Symptom) -> Fault:
         inner = [raised for raised in symptom.chain if "in DataLoader worker process" not in raised.evidence.text]
         cause, raised = "dataloader_error", (inner or symptom.chain)[-1]
     else:
-        cause = "environment_error" if "launcher" in traits else "user_exception"
+        cause = "environment_error" if traits & {"launcher", "importing"} else "user_exception"
         raised = next((raised for raised in reversed(symptom.chain) if not raised.hits), first)
     return Fault(cause, Depth.FAULT, symptom.strength, symptom, [raised.evidence, *errors], None, raised)
 
@@ -119,25 +119,30 @@ def _lines(hits: list[Hit]) -> list[Evidence]:
 
 
 def _mark_outlived(faults: list[Fault], stretch: Stretch) -> None:
-    finishes = [event for event in stretch.events if isinstance(event, Mark) and event.kind is Kind.FINISH]
-    finished_at = (finishes[-1].evidence.line or 0) if finishes else -1
+    finishes = (at for at, event in enumerate(stretch.events) if isinstance(event, Mark) and event.kind is Kind.FINISH)
+    finish = max(finishes, default=None)
     # The next thing to show that the job was ending, or else the end of the log.
     progress, line, at_end = stretch.progress_after, stretch.last_line, True
     for fault in reversed(faults):
         event = fault.event
-        own_line = event.evidence.line or 0
+        last_line = max(event.evidence.line or 0, event.last_line if isinstance(event, Symptom) else 0)
         went_on = progress - event.progress >= _SURVIVAL[fault.strength]
+        finished_later = at_end and finish is not None and finish > fault.index
         if fault.strength is Strength.CERTAIN:
-            finished = at_end and finished_at > own_line and progress > event.progress
-            fault.outlived = (went_on or finished) and not is_final(fault)
+            fault.outlived = (went_on or (finished_later and progress > event.progress)) and not _is_final(fault)
+            if not fault.outlived:
+                progress, line, at_end = event.progress, event.evidence.line or 0, False
         else:
-            far = line - own_line > _NEARBY_LINES and (at_end or fault.strength is Strength.HINT)
-            fault.outlived = went_on or far or (at_end and bool(finishes))
-        if fault.strength is Strength.CERTAIN and not fault.outlived:
-            progress, line, at_end = event.progress, own_line, False
+            far = line - last_line > _NEARBY_LINES and (at_end or fault.strength is Strength.HINT)
+            shutting_down = at_end and finish is not None and not _in_the_users_code(fault)
+            fault.outlived = went_on or far or finished_later or shutting_down
 
 
-def is_final(fault: Fault) -> bool:
+def _in_the_users_code(fault: Fault) -> bool:
+    return fault.strength > Strength.HINT and fault.depth is Depth.FAULT and bool(fault.raised and fault.raised.frame)
+
+
+def _is_final(fault: Fault) -> bool:
     """Whether it ended the job whatever follows, since buffered output can still appear afterwards."""
     event = fault.event
     if isinstance(event, Exit):

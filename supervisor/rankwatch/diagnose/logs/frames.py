@@ -45,4 +45,7 @@ def traits_of(frames: Sequence[Frame]) -> frozenset[str]:
     # A traceback starts at the frame that caught it, so one that starts at the entry point was most likely not caught.
     if frames and frames[0].function in _ENTRY_FUNCTIONS:
         traits.add("uncaught")
+    own = user_frame(frames)
+    if own and any(frame.function == "<module>" for frame in frames[len(frames) - frames[::-1].index(own) :]):
+        traits.add("importing")  # a library failed while the script imported it
     return frozenset(traits)

@@ -34,6 +34,7 @@ class Form(NamedTuple):
     meaning: str | Kind  # who reports an exit, or the kind of mark
     phrases: tuple[str, ...]
     pattern: str
+    sifted: bool = True  # false: too common to look for everywhere, so seen only in lines that are read anyway
 
 
 # fmt: off
@@ -72,11 +73,17 @@ FORMS = (
     Form(Kind.RESTART, ("will restart worker group",), ""),
     Form(Kind.FINISH, ("training finished", "training complete", "finished training", "training done", "training time",
                        "train_runtime", "exits successfully", "job completed successfully", "`trainer.fit` stopped",
-                       "worker group successfully finished", "training is done", "done training"),
-         r"(?i)^(?!.*(?:\beta\b|remaining|estimated|epoch \d))"),
-    Form(Kind.WORLD, ("world_size", "world size", "nranks", "member:", "starting with", "peer ranks"),
+                       "worker group successfully finished", "training is done", "done training",
+                       "training ended", "finished successfully", "completed successfully", "epochs completed in"),
+         r"(?i)^(?!.*(?:\beta\b|remaining|estimated|epoch \d|sav|load|init|valid|eval|sanity))"),
+    Form(Kind.WORLD, ("world_size", "world size", "nranks", "member:", "starting with"),
          r"(?i)(?:world[_ ]size['\"]?[ :=]{1,3}|nranks |MEMBER: \d{1,7}/"
          r"|registered\. Starting with )(?P<number>\d{1,7})\b"),
+    Form(Kind.WORLD, ("rank", "processes"),
+         r"(?i)(?:\brank[ :=]{1,2}\d{1,7} ?(?:/|of) ?|num[_ ]processes[ :=]{1,3})(?P<number>\d{1,7})\b", sifted=False),
+    Form(Kind.WORLD, ("peer ranks",), r"is connected to (?P<others>\d{1,7}) peer ranks"),
+    Form(Kind.PER_NODE, ("nproc", "num_local_procs"),
+         r"(?:nproc[-_]per[-_]node|num_local_procs)[ :=]{1,6}(?P<number>\d{1,3})\b"),
     Form(Kind.NODES, ("nnodes", "node_rank", "node rank", "num_machines", "machine_rank", "num_nodes"),
          r"(?i)(?:nnodes|num_machines|num_nodes)[ :=]{1,3}(?:[2-9]|1\d)|(?:node|machine)[_ -]rank[ :=]{1,3}[1-9]"),
     Form(Kind.CHECKPOINT, ("checkpoint", "resum", "ckpt"),
@@ -95,7 +102,12 @@ _STARTS_A_JOB = re.compile(
     r"python[\d.]{0,5}['\" ]|torchrun|torch\.distributed|deepspeed|accelerate|mpirun|srun|\.sh\b"
 )
 
-PHRASES = (*(phrase for form in FORMS for phrase in form.phrases), "(local_rank:", "exitcode", "received by pid")
+PHRASES = (
+    *(phrase for form in FORMS if form.sifted for phrase in form.phrases),
+    "(local_rank:",
+    "exitcode",
+    "received by pid",
+)
 
 
 def marks_and_exits(text: str) -> Iterator[tuple[str | Kind, dict[str, Any]]]:
@@ -131,6 +143,8 @@ def _fields(match: re.Match[str]) -> dict[str, Any]:
             fields["code"] = -_SIGNAL_WORDS[value.lower()]
         elif name == "signal":
             fields["code"] = -int(value if value.isdigit() else getattr(signal, value, signal.SIGABRT))
+        elif name == "others":
+            fields["number"] = int(value) + 1
         elif name == "oom":
             fields["code"] = -signal.SIGKILL
         else:

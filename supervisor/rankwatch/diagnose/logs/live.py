@@ -88,8 +88,8 @@ def judge_signal(signum: int, rank: int | None, dump: str = "") -> Verdict:
         lines = crash.strip().splitlines()
         verdict.evidence.append(Evidence(lines[0][:1000], "faulthandler", context=[line[:240] for line in lines[:12]]))
     # The thread that crashed may be a native one; the main thread, listed last, then says what the rank was doing.
-    threads = sorted(crash.split("\n\n")[::-1], key=lambda thread: "Current thread" not in thread)
-    for thread in threads:
+    threads = crash.split("\n\n")
+    for thread in [*(thread for thread in threads if "Current thread" in thread), *reversed(threads)]:
         frames = [Frame(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(thread)]
         verdict.frame = verdict.frame or user_frame(frames[::-1])
     verdict.advice = advise(verdict)

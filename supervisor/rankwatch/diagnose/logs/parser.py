@@ -11,14 +11,17 @@ from rankwatch.diagnose.logs import launchers, tracebacks
 from rankwatch.diagnose.logs.events import Event, Exit, Hit, Kind, Mark, Origin, Raised, Strength, Symptom
 from rankwatch.diagnose.logs.frames import traits_of, user_frame
 from rankwatch.diagnose.logs.pieces import Piece, Splitter
-from rankwatch.diagnose.logs.progress import is_progress
+from rankwatch.diagnose.logs.progress import Meter, is_progress
 from rankwatch.diagnose.logs.retention import MOST_EVENTS, thin_out
+from rankwatch.diagnose.logs.sieve import shape_of
 from rankwatch.diagnose.logs.signature import Signature, matching
 from rankwatch.diagnose.logs.tracebacks import Stream
 from rankwatch.model import Evidence
 
 _QUOTE_WIDTH = 1000
+_OPENING = 300  # lines read in full: they tell the job's layout, in words too common to sift for
 _FOLLOW = 16  # lines read after one that may be continued
+_LONG_LINE = 400  # counts as several
 _MESSAGE_LINES = 12
 _LONGEST_CHAIN = 8
 _MOST_STREAMS = 512
@@ -35,14 +38,15 @@ _NATIVE_FRAME = ("frame #", "Exception raised from")
 class Parser:
     def __init__(self, source: str, signatures: Sequence[Signature], origin: Origin) -> None:
         self.events: list[Event] = []
-        self.progress = 0
-        self.following = 0  # how many more lines are wanted, whatever they hold
+        self.progress = Meter()
+        self.following = _OPENING  # how many more lines are wanted, whatever they hold
         self._source = source
         self._signatures = signatures
         self._splitter = Splitter(origin)
         self._streams: dict[Origin, Stream] = {}
         self._entries: dict[Origin, dict[str, Any]] = {}  # unfinished entries of torchrun's failure table
         self._repeats: dict[object, Event] = {}
+        self._layout: set[tuple[Kind, int]] = set()
         self._pieces = 0
         self._fruitful = False
         self._line = 0
@@ -59,16 +63,14 @@ class Parser:
     def read(self, line: bytes, number: int, context: Callable[[], list[str]]) -> bool:
         """Read one physical line; false if it meant nothing."""
         self._line, self._context, self._fruitful = number, context, False
-        self.following = max(0, self.following - 1)
-        progress = 0
+        self.following = max(0, self.following - 1 - len(line) // _LONG_LINE)
         for piece in self._splitter.split(line):
             self._pieces += 1
-            if not self._read_piece(piece) and progress < 3 and is_progress(piece.text):
-                progress += 1
-                self.progress += 1
+            if not self._read_piece(piece):
+                self.progress.see(piece.text)
         self._context = list
         if len(self.events) > MOST_EVENTS:
-            self.events = thin_out(self.events, self.progress)
+            self.events = thin_out(self.events, self.progress.count)
             self._repeats.clear()
         return self._fruitful
 
@@ -94,7 +96,7 @@ class Parser:
         return stream
 
     def _follow(self) -> None:
-        self.following = _FOLLOW + len(self._streams)
+        self.following = max(self.following, _FOLLOW + len(self._streams))
         self._fruitful = True
 
     def _read_traceback_structure(self, piece: Piece, stream: Stream) -> bool:
@@ -130,10 +132,9 @@ class Parser:
 
     def _read_rest_of_frame(self, piece: Piece, stream: Stream) -> None:
         """With the newlines lost, the code and then the exception follow a frame on its line."""
-        found = stream.find_exception(piece.text)
-        start = found[1] if found else len(piece.text)
+        start = tracebacks.exception_start(piece.text)
         stream.add_code(piece.text[:start])
-        if found:
+        if start is not None:
             self._read_piece(piece._replace(text=piece.text[start:], quote=piece.text[start:]))
 
     def _read_launcher(self, piece: Piece, stream: Stream) -> bool:
@@ -175,12 +176,18 @@ class Parser:
                 return
 
     def _mark(self, piece: Piece, kind: Kind, number: int) -> None:
+        if kind in (Kind.WORLD, Kind.PER_NODE, Kind.NODES):
+            if (kind, number) in self._layout or len(self._layout) > _MOST_STREAMS:
+                return
+            self._layout.add((kind, number))
+        elif kind is Kind.LAUNCH:
+            self._layout.clear()
         self._fruitful = True
         last = self.events[-1] if self.events else None
         if isinstance(last, Mark) and (last.kind, last.number, last.origin) == (kind, number, piece.origin):
             self.events.pop()
         evidence = Evidence(piece.quote[:_QUOTE_WIDTH], self._source, self._line)
-        self.events.append(Mark(evidence, piece.origin, self.progress, kind, number))
+        self.events.append(Mark(evidence, piece.origin, self.progress.count, kind, number))
 
     def _exit(self, piece: Piece, reporter: str, fields: dict[str, Any]) -> None:
         self._follow()
@@ -188,7 +195,7 @@ class Parser:
         if reporter == "mpi" and "task" not in fields and isinstance(last, Exit) and last.reporter == "mpi":
             fields = {"task": last.task, "host": last.host, **fields}  # Open MPI wraps its sentence
         evidence = self._evidence(piece, piece.quote.rfind("exits with return code"))
-        self.events.append(Exit(evidence, piece.origin, self.progress, reporter, **fields))
+        self.events.append(Exit(evidence, piece.origin, self.progress.count, reporter, **fields))
 
     def _read_exception(self, piece: Piece, stream: Stream) -> bool:
         found = None if piece.text.lstrip().startswith(_NATIVE) else stream.find_exception(piece.text)
@@ -224,7 +231,7 @@ class Parser:
         raised.hits = self._hits(piece, traits)
         strength = self._strength(piece, stream, raised)
         symptom = stream.last
-        if symptom and symptom.chain and stream.link and symptom.progress + 3 >= self.progress:
+        if symptom and symptom.chain and stream.link and symptom.progress + 3 >= self.progress.count:
             # A worker's original traceback is printed after the exception that carried it to the rank.
             symptom.chain.insert(len(symptom.chain) - (stream.link == "original"), raised)
             del symptom.chain[_LONGEST_CHAIN // 2 : -_LONGEST_CHAIN // 2]
@@ -232,7 +239,9 @@ class Parser:
                 symptom.strength = max(symptom.strength, strength)
         else:
             origin = stream.speaker or piece.origin
-            symptom = Symptom(raised.evidence, origin, self.progress, strength, [raised])
+            symptom = Symptom(raised.evidence, origin, self.progress.count, strength, [raised])
+            symptom.count = max(1, min(stream.open, piece.text.partition(": ")[0].count(name.rpartition(".")[2])))
+            stream.open -= symptom.count - 1  # ranks that wrote their exception into one line
             self.events.append(symptom)
         self._close(stream)
         stream.last, stream.message_lines, stream.seen_at = symptom, _MESSAGE_LINES, self._pieces
@@ -243,7 +252,7 @@ class Parser:
         if "thread" in raised.traits:
             return Strength.LIKELY if raised.hits and "handoff" in raised.traits else Strength.HINT
         # torch puts [rankN]: before a traceback only in its hook for uncaught exceptions.
-        if "uncaught" in raised.traits or stream.speaker or piece.quote.startswith(f"[rank{piece.origin.rank}]: "):
+        if "uncaught" in raised.traits or stream.speaker or f"[rank{piece.origin.rank}]: " in piece.quote:
             return Strength.CERTAIN
         if any(hit.signature.fatal for hit in raised.hits):
             return Strength.CERTAIN
@@ -277,13 +286,16 @@ class Parser:
             last.hits, last.evidence = hits + last.hits, hits[0].evidence
             stream.message_lines = _MESSAGE_LINES
             return True
-        key = (piece.origin, self.progress, hits[0].signature.name, text if fatal else "")
+        # In a timeout the numbers are the news; elsewhere, a line with other numbers only says the same again.
+        wording = text if hits[0].signature.cause == "collective_timeout" else shape_of(text.encode())
+        key = (piece.origin, self.progress.count, wording)
         earlier = None if native else self._repeats.get(key)
         if isinstance(earlier, Symptom):
             earlier.count += 1
+            earlier.last_line = self._line
             return True
         strength = Strength.CERTAIN if fatal else Strength.HINT
-        symptom = Symptom(hits[0].evidence, piece.origin, self.progress, strength, hits=hits, native=native)
+        symptom = Symptom(hits[0].evidence, piece.origin, self.progress.count, strength, hits=hits, native=native)
         self.events.append(symptom)
         self._repeats[key] = symptom
         if fatal:
@@ -306,6 +318,8 @@ class Parser:
             return self._read_message(piece, stream)
         if not _NOT_FINAL.search(piece.text) or piece.text.startswith("nccl"):
             (raised.hits if raised else symptom.hits).extend(hits)
+        if raised and not hits and not raised.sequel and raised.evidence.text.endswith(":"):
+            raised.sequel = self._evidence(piece)
         return True
 
     def _matching(self, text: str, traits: frozenset[str]) -> list[Signature]:

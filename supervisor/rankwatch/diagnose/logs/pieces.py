@@ -6,6 +6,8 @@ lose every newline.
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -35,7 +37,7 @@ _PREFIX = re.compile(
     r"|(?P<compose>[a-z][\w.-]{0,60}[-_]\d{1,4}) {1,20}\| ?"
     r"|(?!slurmstepd|python|cuda)(?P<pdsh>[a-z][a-z_.-]{0,40}\d[a-z\d_.-]{0,60}"
     r"|\d{1,3}(?:\.\d{1,3}){3}|localhost):(?: |$)"
-    r"|> "
+    r"|> |std(?:out|err): "
     r")"
 )
 
@@ -46,7 +48,7 @@ _MESSAGE_START = re.compile(
     r"|\[[EWF](?:\d{3,4} [\d:.]{8,20})? \w{1,40}\.[ch]pp:|(?<![\[\w])[EWI]\d{4} \d\d:\d\d:\d\d"
     r"|(?:WARNING|ERROR|INFO):torch\.|\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}\] (?=torch\.|\[)"
     r"|srun: |slurmstepd(?:-[\w.-]{1,60})?: |terminate called |what\(\): |Fatal Python error|-- Process \d"
-    r"|\[rank: \d{1,7}\] Child|frame #\d"
+    r"|\[rank: \d{1,7}\] Child|frame #\d|NVRM: |(?<=╯) "
 )
 # Whatever stands before the frames of a traceback, line after line, is a prefix that we did not know.
 _BEFORE_FRAME = re.compile(r'(\S.{0,100}?[\]|:>)]) {1,3}File "[^"]{1,400}", line \d')
@@ -59,7 +61,11 @@ class Piece(NamedTuple):
 
 
 def clean(line: bytes) -> str:
-    text = _ESCAPES.sub("", line.decode(errors="replace"))
+    text = line.decode(errors="replace")
+    if text.startswith('{"log":'):  # Docker's json-file driver
+        with contextlib.suppress(ValueError, RecursionError):
+            text = str(json.loads(text)["log"]).rstrip("\n").encode(errors="replace").decode()
+    text = _ESCAPES.sub("", text)
     return text if text.isascii() else text.translate(_TYPOGRAPHY)
 
 

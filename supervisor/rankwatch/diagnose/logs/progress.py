@@ -2,25 +2,61 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections import deque
 
 _PROGRESS = re.compile(
     r"(?:loss|\bacc|\bppl|reward)[\w/@-]{0,20}['\"]?[ :=]{1,6}(?:-?\d|nan|tensor)"
     r"|(?:\b|_)(?:epoch|ep|step|iter|iteration|it|batch|pass|update|round)s?['\"]?[ :=#\[(]{1,12}\d"
-    r"|\d ?(?:it/s|s/it|s/step|steps?/s|samples/s|img/s|task/s|tok(?:ens)?/s)|\[ *\d{1,9}/\d{1,9}\]",
-    re.IGNORECASE,
+    r"|\d ?(?:it/s|s/it|s/step|steps?/s|samples/s|img/s|task/s|tok(?:ens)?/s)|\[ {0,9}\d{1,9}/\d{1,9}\]",
 )
-_NOT_PROGRESS = re.compile(r"error|exception|fail|retry|skipping|nccl |srun:|slurmstepd|wandb:|resum", re.IGNORECASE)
-_SAMPLE = 24
+_NOT_PROGRESS = re.compile(
+    r"(?<![\w-])error(?![ :=]{1,3}\d{1,3}\.\d)|exception|fail|retry|skipping|nccl |srun:|slurmstepd|wandb:|resum",
+)
+_BAR = re.compile(r"\| {0,9}(\d{1,12}/\d{1,12}) \[")
+_SAME_DIGIT = bytes.maketrans(b"123456789", b"000000000")
+_NOT_ASCII = bytes(range(128, 256))
+_SAMPLED_LINES = 12
+_SAMPLED_REDRAWS = 6
 
 
 def is_progress(text: str) -> bool:
-    text = text[-400:]
+    text = text[-400:].lower()
     return bool(_PROGRESS.search(text)) and not _NOT_PROGRESS.search(text)
 
 
-def estimate(lines: list[bytes], times: int = 1) -> int:
-    """About how many of the lines show progress, judged by a sample of them; exact for a few lines."""
-    stride = 1 + len(lines) // _SAMPLE if times == 1 else 1 + len(lines) // 4
-    sample = (line[-1200:].decode(errors="replace") for line in lines[::-stride])
-    return sum(min(3, sum(map(is_progress, text.split("\r")[-4:]))) for text in sample) * stride * times
+@functools.lru_cache(maxsize=1024)
+def _shows_progress(line: bytes) -> bool:
+    return is_progress(line.decode())
+
+
+class Meter:
+    """Counts lines of progress."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._bars: deque[str] = deque(maxlen=4)
+
+    def see(self, text: str) -> bool:
+        if not is_progress(text):
+            return False
+        # Every rank's tqdm draws its bar once more as the rank dies.
+        bar = _BAR.search(text[-400:])
+        if bar and bar[1] in self._bars:
+            return False
+        if bar:
+            self._bars.append(bar[1])
+        self.count += 1
+        return True
+
+    def skim(self, lines: list[bytes], weight: int = 1) -> None:
+        """Count by a sample of the lines, each standing for `weight`; exact for a few."""
+        if weight == 1 and len(lines) <= _SAMPLED_LINES:
+            for line in lines:
+                for drawn in line[-1200:].decode(errors="replace").rstrip("\r").split("\r")[-_SAMPLED_REDRAWS:]:
+                    self.see(drawn)
+        else:
+            stride = 1 + len(lines) // _SAMPLED_LINES
+            sample = (line[-400:].translate(_SAME_DIGIT, _NOT_ASCII) for line in lines[::-stride])
+            self.count += sum(map(_shows_progress, sample)) * stride * weight

@@ -31,9 +31,9 @@ class Inquiry:
         if self._choice is None:
             return None
         root, surface = self._choice
-        verdict = Verdict(root.cause, self._ranks(self._choice), confidence=_confidence(root))
+        verdict = Verdict(root.cause, self._ranks(self._choice), confidence=_confidence(root, surface))
         verdict.evidence = self._evidence(self._choice)
-        verdict.frame = _frame(root) or _frame(surface)
+        verdict.frame = next(filter(None, map(_frame, (root, surface, *blame.alike(root, self._faults)))), None)
         verdict.sample = facts.sample_of(root)
         text = "\n".join(evidence.text for evidence in verdict.evidence)
         verdict.details = facts.details_of(root, surface, text, self._events)
@@ -50,15 +50,18 @@ class Inquiry:
         """Failures in other ranks that the first does not explain, and errors that the job survived."""
         found: dict[str, Finding] = {}
         for fault in self._faults:
-            if fault.depth > Depth.FAULT or not fault.raised or fault.cause in (*OUTSIDE, "collective_timeout"):
+            if fault.depth > Depth.FAULT or fault.cause in (*OUTSIDE, "collective_timeout", *found):
                 continue
-            if fault.cause in found or fault.strength is Strength.HINT or (verdict and fault.cause == verdict.cause):
+            of_the_machine = fault.cause in ("host_oom", "gpu_hardware")
+            if verdict and fault.cause == verdict.cause:
+                continue
+            if not of_the_machine and (not fault.raised or fault.strength is Strength.HINT):
                 continue
             rank = self._topology.rank_of(fault.event)
             ranks = [] if rank is None else [rank]
             if fault.outlived and fault.cause != "user_exception":
                 summary = f"{summarise(fault, ranks, facts.sample_of(fault)).rstrip('.')}. The job went on."
-            elif not fault.outlived and verdict and verdict.ranks and ranks and rank not in verdict.ranks:
+            elif not fault.outlived and (of_the_machine or (verdict and ranks and rank not in verdict.ranks)):
                 summary = summarise(fault, ranks, facts.sample_of(fault))
             else:
                 continue
@@ -134,7 +137,9 @@ def _wording(fault: Fault) -> object:
     return fault.name, *phrases, fault.strength, "*** JOB" in text, "srun: " in text, bool(fault.raised)
 
 
-def _confidence(fault: Fault) -> str:
+def _confidence(fault: Fault, surface: Fault) -> str:
+    if fault is not surface and surface.strength is Strength.CERTAIN:
+        return "high"  # two witnesses
     if fault.cause == "unknown" or fault.strength is Strength.HINT:
         return "low"
     guessed = fault.name == "save_cut_short" or fault.cause == "killed"

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from rankwatch.diagnose.logs import launchers, progress, tracebacks
+from rankwatch.diagnose.logs import launchers, tracebacks
 from rankwatch.diagnose.logs.catalog import BUILT_IN
 from rankwatch.diagnose.logs.events import Origin, Stretch
 from rankwatch.diagnose.logs.parser import Parser
-from rankwatch.diagnose.logs.pieces import clean
+from rankwatch.diagnose.logs.pieces import LONGEST, clean
 from rankwatch.diagnose.logs.sieve import Sieve
 from rankwatch.diagnose.logs.signature import Signature
 from rankwatch.text import shorten
 
 BLOCK = 128 << 10
 _OVERLAP = 400  # read twice where a line has to be cut, so that no message is cut in both parts
+_TAIL = 1024  # all that is looked at of a block with nothing notable
 _CONTEXT_LINES = 2
 _CONTEXT_WIDTH = 240
 
@@ -49,7 +50,7 @@ class Scanner:
             rest = bytes(self._pending)
             parser = parser.copy()
             parser.read(rest, self._line, partial(_context, [*self._before, rest], len(self._before)))
-        return Stretch(list(parser.events), 0, parser.progress, self._line)
+        return Stretch(list(parser.events), 0, parser.progress.count, self._line)
 
     def finish(self) -> Stretch:
         self._pending += b"\n"
@@ -73,28 +74,34 @@ class Scanner:
         else:
             block = bytes(self._pending)
             del self._pending[:-_OVERLAP]
-            self._read(block)
+            windows = (block[start : start + LONGEST] for start in range(0, len(block), LONGEST - _OVERLAP))
+            self._read(b"\n".join(windows), step=0)
 
     def _read(self, block: bytes, step: int = 1) -> None:
         notable = self._sieve.notable(block)
         parser = self._parser
         if not notable and not parser.following:
-            parser.progress += progress.estimate(block[-4096:].split(b"\n"), len(block) // 4096 + 1)
-            self._before = [line[-1000:] for line in block[-4096:].split(b"\n")[-_CONTEXT_LINES:]]
+            tail = block[-_TAIL:].split(b"\n")
+            parser.progress.skim(tail, len(block) // _TAIL + 1)
+            self._before = tail[-_CONTEXT_LINES:]
             return
         first = len(self._before)
         lines = self._before + block.split(b"\n")
         position = first
-        for index in (*notable, len(lines) - first):
+
+        def read(at: int) -> bool:
+            return parser.read(lines[at], self._line + (at - first) * step, partial(_context, lines, at))
+
+        for index, shape in (*notable.items(), (len(lines) - first, None)):
+            if shape is not None and self._sieve.gives_up_on(shape):
+                continue
             target = index + first
             while position < target and parser.following:
-                parser.read(lines[position], self._line + (position - first) * step, partial(_context, lines, position))
+                read(position)
                 position += 1
-            parser.progress += progress.estimate(lines[position:target])
-            if target < len(lines) and not parser.read(
-                lines[target], self._line + index * step, partial(_context, lines, target)
-            ):
-                self._sieve.disappointed_by(notable[index])
+            parser.progress.skim(lines[position:target])
+            if shape is not None:
+                self._sieve.record(shape, read(target))
             position = target + 1
         self._before = [line[-1000:] for line in lines[-_CONTEXT_LINES:]]
 

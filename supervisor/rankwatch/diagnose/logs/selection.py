@@ -11,6 +11,7 @@ from rankwatch.diagnose.logs.faults import OUTSIDE, Fault
 from rankwatch.diagnose.logs.signature import Depth
 from rankwatch.diagnose.logs.topology import Topology
 
+_RETRIES = 4
 _LOST = ("peer_lost", "unknown")
 _STALLED = ("collective_timeout", "hang", "nccl_error", *_LOST)
 
@@ -54,7 +55,8 @@ def _first(faults: Iterable[Fault]) -> Fault | None:
 def _without_clean_up(faults: list[Fault], topology: Topology) -> list[Fault]:
     """Leave out the signals with which launchers, schedulers and failing ranks themselves end what is left."""
     kept = []
-    exited = cancelled = False
+    reporters: set[str] = set()
+    cancelled = False
     failing: set[int] = set()
     explained_abort = any(
         isinstance(fault.event, Symptom) and fault.strength is Strength.CERTAIN and _ends_in_abort(fault)
@@ -65,14 +67,15 @@ def _without_clean_up(faults: list[Fault], topology: Topology) -> list[Fault]:
         rank = topology.rank_of(event)
         if isinstance(event, Exit):
             swept = -event.code in (signal.SIGKILL, signal.SIGTERM) and (
-                cancelled or (exited and (event.reporter == "shell" or -event.code == signal.SIGTERM))
+                cancelled or _sweeps_up(event, reporters, whole_log=isinstance(faults[0].event, Symptom))
             )
             died_failing = -event.code in (signal.SIGABRT, signal.SIGSEGV) and rank in failing
             if swept or died_failing or (-event.code == signal.SIGABRT and explained_abort):
                 fault = Fault(
                     "unknown", Depth.ECHO, fault.strength, event, fault.evidence, None, None, fault.file, fault.index
                 )
-            exited = exited or event.reporter != "launcher"
+            if event.reporter != "launcher" and (event.reporter, event.code) != ("srun", -signal.SIGKILL):
+                reporters.add(event.reporter)
         elif fault.strength is Strength.CERTAIN:
             cancelled = cancelled or fault.cause in OUTSIDE
             if fault.name == "native_abort" and _all_aborts_in(failing, rank, topology):
@@ -81,6 +84,15 @@ def _without_clean_up(faults: list[Fault], topology: Topology) -> list[Fault]:
                 failing.add(rank)
         kept.append(fault)
     return kept
+
+
+def _sweeps_up(event: Exit, earlier_reporters: set[str], whole_log: bool) -> bool:
+    if event.reporter == "table":
+        # torchrun names the pids that it stops, and those are not here; but these lines may have been cut off.
+        return -event.code == signal.SIGTERM and not whole_log
+    if event.reporter == "shell" or -event.code == signal.SIGTERM:
+        return bool(earlier_reporters)
+    return event.reporter == "srun" and "srun" in earlier_reporters
 
 
 def _ends_in_abort(fault: Fault) -> bool:
@@ -95,7 +107,7 @@ def _all_aborts_in(ranks: set[int], own: int | None, topology: Topology) -> bool
 def _first_inside(live: list[Fault], everything: list[Fault]) -> Fault | None:
     certain = [fault for fault in live if fault.strength is Strength.CERTAIN]
     likely = [fault for fault in live if fault.strength is Strength.LIKELY]
-    timeout = _first(fault for fault in certain + likely if fault.cause == "collective_timeout")
+    timeout = _first(f for f in certain + likely if f.cause == "collective_timeout" and f.depth is Depth.FAULT)
     roots = [fault for fault in certain + likely if fault.depth is Depth.FAULT and fault.cause != "collective_timeout"]
     # Once a collective has timed out, ranks run on with garbage and fail in every way.
     root = _first(fault for fault in roots if not (timeout and timeout.precedes(fault)))
@@ -103,7 +115,7 @@ def _first_inside(live: list[Fault], everything: list[Fault]) -> Fault | None:
         return root
     consequence = _first(fault for fault in certain + likely if fault.depth is Depth.CONSEQUENCE)
     if timeout and not (consequence and consequence.precedes(timeout) and consequence.name != "native_abort"):
-        return _first(f for f in live if f.name == "infiniband_completion" and f.precedes(timeout)) or timeout
+        return _first(fault for fault in live if _led_to(timeout, fault)) or timeout
     if consequence:
         return consequence
     if certain:
@@ -115,17 +127,31 @@ def _first_inside(live: list[Fault], everything: list[Fault]) -> Fault | None:
         ]
         if buried and any(isinstance(fault.event, Exit) for fault in certain):
             return buried[-1]
-    echo = _first(fault for fault in certain + likely if fault.cause != "unknown")
+    # The watchdog's closing lines are the same for a timeout and for an error, so they say the least.
+    echoes = [fault for fault in certain + likely if fault.cause != "unknown"]
+    echo = min(
+        echoes, key=lambda fault: ("peer_lost", "collective_timeout", fault.cause).index(fault.cause), default=None
+    )
     hints = [fault for fault in live if fault.strength is Strength.HINT and fault.signature]
-    hint = _first(fault for fault in hints if fault.depth < Depth.ECHO and _may_stand_alone(fault, bool(certain)))
+    hint = _first(fault for fault in hints if _may_stand_alone(fault, bool(certain)))
     if echo:
         return hint if hint and hint.cause == "nccl_error" else echo
     return hint or _first(fault for fault in certain if isinstance(fault.event, Exit))
 
 
+def _led_to(timeout: Fault, earlier: Fault) -> bool:
+    """The watchdog reports a timeout before it breaks anything, so a connection that broke earlier is the reason."""
+    broke = earlier.cause == "peer_lost" and earlier.strength is Strength.CERTAIN and timeout.name == "watchdog_timeout"
+    return (broke or earlier.name == "infiniband_completion") and earlier.precedes(timeout)
+
+
 def _may_stand_alone(hint: Fault, job_failed: bool) -> bool:
-    if hint.raised and "thread" not in hint.raised.traits:
+    if hint.raised and "thread" not in hint.raised.traits and hint.cause != "disk_full":
         return False
+    if hint.depth is Depth.ECHO:
+        # One retry is normal; a log that ends in nothing but retries never got further.
+        retried = isinstance(hint.event, Symptom) and hint.event.count >= _RETRIES
+        return retried and hint.cause == "rendezvous_failed" and not job_failed
     worded_as_error = "warning" not in hint.evidence[0].text.lower()
     return worded_as_error and (job_failed or hint.cause not in ("environment_error", "port_in_use"))
 
@@ -175,7 +201,7 @@ def _can_explain(deeper: Fault, surface: Fault) -> bool:
     if surface.cause == "environment_error":
         return surface.name == "driver_does_not_fit"
     if deeper.cause == "host_oom":
-        by_the_kernel = deeper.name in ("scheduler_oom", "kernel_oom")
+        by_the_kernel = deeper.name in ("scheduler_oom", "accounted_oom", "kernel_oom")
         return by_the_kernel and surface.name not in ("worker_crashed", "interrupt", "hangup")
     if deeper.cause == "cuda_error":
         return deeper.strength > Strength.HINT

@@ -1,76 +1,107 @@
 """Picks the few lines worth parsing out of a block, without running Python code for each line.
 
-A line's *shape* is its letters, in lower case. A training log repeats a handful of shapes with other numbers, so
-a block shrinks to a few distinct shapes, and only shapes never seen before are searched for phrases.
+A line's *shape* is its letters, less those of hexadecimal numbers. A training log repeats a handful of shapes with
+other numbers, so a block shrinks to a few distinct shapes, and only a line of a new shape is searched for phrases.
+Where most lines are new, as in generated text, their vocabulary rules out most phrases before the search.
 """
 
 from __future__ import annotations
 
+import functools
 import re
 import string
 from collections.abc import Iterable
 
-_LOWER = bytes(range(256)).lower()
-_DROPPED = bytes(set(range(256)) - set(string.ascii_letters.encode() + b"\n\x1b:"))
-_COLOUR = re.compile(rb"\x1b[a-z]")  # what is left of an escape sequence in a shape
+_ALL = bytes(range(256))
+_LETTERS = string.ascii_letters.encode()
+_NOT_IN_SHAPES = _ALL.translate(None, _LETTERS.translate(None, string.hexdigits.encode()) + b"\n:")
+_TO_WORDS = bytes(byte if byte in _LETTERS + b"\n:" else 32 for byte in _ALL).lower()
+_COLOUR = re.compile(rb"(?:\x1b|\\u001b)\[[0-9;?]{0,30}[A-Za-z]")
 
-# Most phrases hold one of these, so one search stands in for many.
-_STEMS = (
-    b"error fail exit signal kill time nccl cuda memory terminat connect rank socket process checkpoint"
-    b" train rendezvous exception launch gpu cancel worker node file fault abort invalid job"
-).split()
-
+_SHORTEST_KEY = 4
+_MANY_BYTES = 4096  # from here on the vocabulary pays for itself
 _REMEMBERED_BYTES = 4 << 20
-_PATIENCE = 50
+_OVERHEAD = 80  # bytes that remembering anything costs
+_PATIENCE = 20
 
 
 def shape_of(data: bytes) -> bytes:
-    return data.translate(_LOWER, _DROPPED)
+    return data.translate(None, _NOT_IN_SHAPES)
+
+
+def _words(data: bytes) -> bytes:
+    return data.translate(_TO_WORDS)
+
+
+@functools.lru_cache(maxsize=4)
+def _prepare(phrases: tuple[str, ...]) -> dict[bytes, frozenset[bytes]]:
+    """Each phrase, with the words that a text must hold to hold it."""
+    prepared = {_words(phrase.encode(errors="replace")).strip() for phrase in phrases}
+    return {phrase: frozenset(word for word in phrase.split() if len(word) >= _SHORTEST_KEY) for phrase in prepared}
 
 
 class Sieve:
     def __init__(self, phrases: Iterable[str]) -> None:
-        self._by_stem: dict[bytes, list[bytes]] = {}
-        for shape in sorted({shape_of(phrase.encode()) for phrase in phrases}, key=len):
-            stem = next((stem for stem in (*_STEMS, *self._by_stem) if stem in shape), shape)
-            self._by_stem.setdefault(stem, []).append(shape)
+        self._phrases = _prepare(tuple(phrases))
         self._dull: set[bytes] = set()
-        self._fruitless: dict[bytes, int] = {}
+        self._notable: dict[bytes, int] = {}  # with how often a line of that shape meant nothing
+        self._words: set[bytes] = set()
+        self._keys_seen: set[bytes] = set()
+        self._candidates: list[bytes] = []
         self._remembered = 0
 
     def notable(self, block: bytes) -> dict[int, bytes]:
         """The shapes of the block's lines that hold a phrase, by index, in order."""
+        if self._remembered > _REMEMBERED_BYTES:
+            self._forget()
         shapes = shape_of(block).split(b"\n")
-        unseen = list(set(shapes).difference(self._dull))
-        if not unseen:
-            return {}
-        found = self._search(unseen)
-        self._make_room(sum(map(len, unseen)) + 80 * len(unseen))
-        self._dull.update(unseen)
-        self._dull.difference_update(found)
-        return {index: shape for index, shape in enumerate(shapes) if shape in found} if found else {}
+        wanted = set(shapes) - self._dull
+        unseen = list(wanted.difference(self._notable))
+        if unseen:
+            line_of = dict(zip(shapes, block.split(b"\n")))
+            found = {unseen[index] for index in self._search([line_of[shape] for shape in unseen])}
+            self._notable.update(dict.fromkeys(found, 0))
+            self._dull.update(unseen)
+            self._dull -= found
+            wanted -= self._dull
+            self._remembered += sum(map(len, unseen)) + _OVERHEAD * len(unseen)
+        return {index: shape for index, shape in enumerate(shapes) if shape in wanted} if wanted else {}
 
-    def disappointed_by(self, shape: bytes) -> None:
-        """Stop offering lines, such as `top-1 error: 0.3`, that hold a phrase and never mean anything."""
-        self._fruitless[shape] = self._fruitless.get(shape, 0) + 1
-        if self._fruitless[shape] >= _PATIENCE:
+    def gives_up_on(self, shape: bytes) -> bool:
+        """Whether lines of this shape, such as `top-1 error: 0.3`, hold a phrase and yet never mean anything."""
+        return shape in self._dull
+
+    def record(self, shape: bytes, meant_something: bool) -> None:
+        self._notable[shape] = 0 if meant_something else self._notable[shape] + 1
+        if self._notable[shape] >= _PATIENCE:
             self._dull.add(shape)
 
-    def _search(self, shapes: list[bytes]) -> set[bytes]:
-        text = b"\n".join(shapes)
-        if b"\x1b" in text:
-            text = _COLOUR.sub(b"", text)
-        present = [
-            phrase for stem, group in self._by_stem.items() if stem in text for phrase in group if phrase in text
-        ]
-        if not present:
-            return set()
-        lines = text.split(b"\n")
-        return {shape for phrase in present for shape, line in zip(shapes, lines) if phrase in line}
+    def _search(self, lines: list[bytes]) -> set[int]:
+        text = _words(_COLOUR.sub(b"", b"\n".join(lines)).replace(b"\0", b"").replace(b"\xc2\xa0", b" "))
+        found = set()
+        for phrase in self._possible_in(text) if len(text) > _MANY_BYTES else self._phrases:
+            index = start = 0
+            while (position := text.find(phrase, start)) >= 0:
+                index += text.count(b"\n", start, position)
+                found.add(index)
+                start = text.find(b"\n", position)
+                if start < 0:
+                    break
+        return found
 
-    def _make_room(self, size: int) -> None:
-        self._remembered += size
-        if self._remembered > _REMEMBERED_BYTES:
-            self._dull.clear()
-            self._fruitless.clear()
-            self._remembered = size
+    def _possible_in(self, text: bytes) -> list[bytes]:
+        """The phrases whose words have all been seen, in this text or before it."""
+        new = set(text.split()) - self._words
+        if new:
+            self._words |= new
+            self._remembered += _OVERHEAD * len(new) + sum(map(len, new))
+            vocabulary = b" ".join(new)
+            keys = frozenset().union(*self._phrases.values()) - self._keys_seen
+            self._keys_seen.update(key for key in keys if key in vocabulary)
+            self._candidates = [phrase for phrase, keys in self._phrases.items() if keys <= self._keys_seen]
+        return self._candidates
+
+    def _forget(self) -> None:
+        for memory in (self._dull, self._notable, self._words, self._keys_seen):
+            memory.clear()
+        self._remembered = 0

@@ -35,6 +35,10 @@ class Topology:
         self.table = [entry for entry in self.exits if entry.reporter == "table" and entry.rank is not None]
         self.stopped = {mark.number for mark in marks if mark.kind is Kind.CLOSED}
         self.world = max((mark.number for mark in marks if mark.kind is Kind.WORLD), default=None)
+        self.per_node = max((mark.number for mark in marks if mark.kind is Kind.PER_NODE), default=0)
+        # torchrun sets OMP_NUM_THREADS only where it starts more than one rank.
+        if not self.per_node and any("OMP_NUM_THREADS" in mark.evidence.text for mark in marks):
+            self.per_node = 2
         self.has_launcher = (
             bool(self.stopped)
             or any(entry.reporter in _LAUNCHERS for entry in self.exits)
@@ -55,7 +59,9 @@ class Topology:
             or len({entry.host for entry in self.table}) > 1
             or len({event.origin.host for event in self._events} - {None}) > 1
             or (self.has_launcher and any(tasks))
-            or any(self.world and node.processes and self.world >= 2 * node.size > 2 for node in self.nodes)
+            or any(
+                self.world and node.processes and self.world >= 2 * max(node.size, self.per_node) for node in self.nodes
+            )
         )
         self._tasks_shown_as_ranks = any(
             (event.origin.task and event.origin.task == event.origin.rank) or "JobEnvironment" in event.evidence.text
@@ -113,7 +119,7 @@ class Topology:
                 nodes.append(Node(None, {event.pid: event}, stopping.pop(_writer(event), set())))
                 by_pid[_writer(event), event.pid] = nodes[-1]
         for entry in self.table:
-            tables[_writer(entry), entry.host].append(entry)
+            tables[_writer(entry), entry.host, (entry.rank or 0) - (entry.local or 0)].append(entry)
         for entries in tables.values():
             node = next((by_pid[key] for entry in entries if (key := (_writer(entry), entry.pid)) in by_pid), None)
             if node is None:

@@ -29,17 +29,25 @@ SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error"
 
 _FRAME = re.compile(r'\s*File "([^"]{1,400})", line (\d{1,9})(?:,? in ?(\S{0,200}))?(.*)')
 _BOXED_FRAME = re.compile(r"[│|] (\S{1,400}\.py|<[\w .]{1,60}>):(\d{1,9}) in ?([\w<>]{0,200})")
+_WRAPPED_PATH = re.compile(r"[│|] (\S{40,400}) [│|]$")
 _BOXED_CODE = re.compile(r"[│|] [❱>] {0,8}\d{1,9} (.*)")
 _ENDING = r"(?:Error|Exception|Interrupt|Exit|Failure|NotMet|Iteration|Timeout|Expired|NotFound)"
 _NAME = rf"(?:[A-Za-z_]\w{{0,60}}\.){{0,12}}(?:[A-Z_]\w{{0,80}}{_ENDING}|Exception)"
 _EXCEPTION = re.compile(rf"({_NAME})(?::|$)")
 _INNER_EXCEPTION = re.compile(rf"(?<![\w.'\"(])(?<!except )({_NAME}(?=: )|KeyboardInterrupt$|MemoryError$)")
+_BARE_EXCEPTION = re.compile(rf"(?<= )(?<!raise )(?<!except ){_NAME}:?$")
 _ODD_EXCEPTION = re.compile(
     r"((?:[a-z_]\w{0,60}\.){1,12}(?:[A-Z]\w{0,80}(?=: |$)|\w{0,20}(?:error|timeout)(?=: ))"
     r"|[A-Z][a-z]{1,30}(?:[A-Z][a-zA-Z]{1,30})(?=: |$))"
 )
 _DOUBLED = re.compile(r"(\w+?(?:Error|Exception))[A-Z]")
 _MOST_FRAMES = 200
+
+
+def exception_start(text: str) -> int | None:
+    """Where an exception begins in a text that starts as a line of code."""
+    match = _INNER_EXCEPTION.search(text) or _BARE_EXCEPTION.search(text)
+    return match.start() if match else None
 
 
 @dataclass
@@ -50,6 +58,7 @@ class Stream:
     frames: list[Frame] = field(default_factory=list)
     wants_code: bool = False
     boxed: bool = False
+    unfinished: str = ""  # the start of a path that continues on the next line
     harmless: bool = False  # announced as ignored by Python
     link: str = ""  # how the next exception belongs to the last: "chained" or "original"
     speaker: Origin | None = None  # whose traceback a launcher is about to quote
@@ -59,9 +68,10 @@ class Stream:
 
     def add_frame(self, text: str) -> str | None:
         """Take in a frame line and return what follows on it; None for any other line."""
-        match = _FRAME.match(text) or _BOXED_FRAME.match(text.lstrip())
+        match = _FRAME.match(text) or _BOXED_FRAME.match(text.lstrip().replace(" ", " " + self.unfinished, 1))
         if not match:
             return None
+        self.unfinished = ""
         if len(self.frames) >= _MOST_FRAMES:
             del self.frames[_MOST_FRAMES // 2]
         self.frames.append(Frame(match[1], int(match[2]), match[3] or ""))
@@ -74,9 +84,11 @@ class Stream:
         self.wants_code = False
 
     def add_boxed_line(self, text: str) -> None:
-        match = _BOXED_CODE.match(text)
-        if match:
+        if match := _BOXED_CODE.match(text):
             self.add_code(match[1].replace("│", " ").rstrip("| "))
+        # rich wraps a long path, and only such a line fills the box without a space.
+        wrapped = _WRAPPED_PATH.match(text)
+        self.unfinished = (self.unfinished + wrapped[1])[-400:] if wrapped else ""
 
     def find_exception(self, text: str) -> tuple[str, int] | None:
         """The name of the exception on this line, and where it starts."""

@@ -31,7 +31,8 @@ def summarise(fault: Fault, ranks: list[int], sample: Json | None = None) -> str
         culprit = next((sample[key] for key in ("path", "key", "shard") if sample and key in sample), "a sample")
         return f"{name_ranks(ranks, capital=True)} could not load {culprit}: {error}"
     if fault.cause == "environment_error":
-        return f"The launcher could not start the job: {error}"
+        launcher = fault.raised and "launcher" in fault.raised.traits
+        return f"{'The launcher could not start the job' if launcher else 'An import failed'}: {error}"
     return f"{name_ranks(ranks, capital=True)} raised {error}"
 
 
@@ -45,6 +46,8 @@ def _error(fault: Fault) -> str:
     text = fault.evidence[0].text
     if fault.raised and fault.raised.name in text:
         text = text[text.index(fault.raised.name) :]
+    if fault.raised and fault.raised.sequel and fault.evidence[0] is fault.raised.evidence:
+        text += " " + _PREAMBLE.sub("", fault.raised.sequel.text).strip()
     return shorten(_PREAMBLE.sub("", text), 160)
 
 

@@ -59,6 +59,7 @@ COLLECTIVES = (
         _TIMED_OUT,
         "[PG ID 0 PG GUID 0(default_pg) Rank 2] Received a dump signal due to a collective timeout from rank 0",
         fatal=True,
+        depth=Depth.ECHO,
     ),
     Signature(
         "watchdog_position",
@@ -106,9 +107,10 @@ COLLECTIVES = (
     Signature(
         "stall_reported",
         "hang",
-        ("did not get subsequent heartbeat", "waiting for remainder of ranks"),
+        ("did not get subsequent heartbeat", "stuck in uninterruptible sleep", "blocked for more than", "timeout ("),
         "The job stopped making progress.",
         "Did not get subsequent heartbeat. Waited 600.00 seconds.",
+        pattern=r"subsequent heartbeat|uninterruptible|task \S{1,40} blocked for|^Timeout \(\d[\d:.]{5,16}\)!",
         depth=Depth.CONSEQUENCE,
         blames=False,
     ),
@@ -168,6 +170,15 @@ MEETING = (
         "The master's host name does not resolve.",
         "[c10d] The IPv6 network addresses of (n1, 29500) cannot be retrieved (gai error: -2).",
         depth=Depth.ECHO,
+    ),
+    Signature(
+        "still_waiting",
+        "rendezvous_failed",
+        ("waiting in store based barrier", "the client socket has failed to connect"),
+        "The log ends while the ranks are still trying to meet.",
+        "Waiting in store based barrier to initialize process group for rank: 0, key: store_based_barrier_key:1",
+        depth=Depth.ECHO,
+        pattern=r"store based|Connection refused|No route|timed out",
     ),
     Signature(
         "meeting_broke",
@@ -231,6 +242,7 @@ TRANSPORT = (
             "network is unreachable",
             "connection timed out",
             "connection abort",
+            "connection refused",
         ),
         "NCCL found no working route between the nodes.",
         "NCCL WARN Bootstrap : no socket interface found",

@@ -61,6 +61,24 @@ SCHEDULER = (
         fatal=True,
     ),
     Signature(
+        "accounted_time_limit",
+        "time_limit",
+        ("state: timeout", "state=timeout"),
+        "The job reached SLURM's time limit.",
+        "State: TIMEOUT (exit code 0)",
+        pattern=r"State[:= ]{1,2}(?-i:TIMEOUT)\b",
+        fatal=True,
+    ),
+    Signature(
+        "accounted_node_failure",
+        "node_failure",
+        ("node_fail", "nodelost"),
+        "The scheduler lost one of the job's nodes.",
+        "State: NODE_FAIL (exit code 0)",
+        pattern=r"(?-i:\bNODE_FAIL\b(?!,)|Reason: {1,12}NodeLost)",
+        fatal=True,
+    ),
+    Signature(
         "requeued",
         "preempted",
         ("due to job requeue",),
@@ -72,7 +90,7 @@ SCHEDULER = (
     Signature(
         "lightning_requeue",
         "time_limit",
-        ("handling auto-requeue signal",),
+        ("handling auto-requeue signal", "handling sigusr1"),
         "Lightning got SLURM's warning of the time limit and requeued the job.",
         "[rank: 0] Handling auto-requeue signal: 10",
         fatal=True,
@@ -87,7 +105,7 @@ STOPS = (
         (" cancelled at ",),
         "The job was cancelled: SLURM gives no reason, which is how scancel looks.",
         "slurmstepd: error: *** JOB 81 ON n1 CANCELLED AT 2025-01-02T03:04:05 ***",
-        pattern=r"(?:JOB|STEP) \S{1,40} ON ",
+        pattern=r"(?:JOB|STEP) \S{1,40} (?:ON \S{1,253} )?CANCELLED AT (?!.*TASK FAILURE)",
         fatal=True,
     ),
     Signature(
@@ -108,16 +126,18 @@ STOPS = (
         ("keyboardinterrupt", "death signal", "got signal: ", "srun: forcing job termination", "sending ctrl-c to"),
         "The job was interrupted, as by Ctrl-C.",
         "KeyboardInterrupt",
-        pattern=r"^\s*KeyboardInterrupt|Detected KeyboardInterrupt|(?:SIGINT|Received 2) death|got signal: 2\b|srun: ",
+        pattern=r"^\s*KeyboardInterrupt|KeyboardInterrupt:?$|Detected KeyboardInterrupt"
+        r"|(?:SIGINT|Received 2) death|got signal: 2\b|srun: ",
         fatal=True,
     ),
     Signature(
         "launcher_signalled",
         "terminated",
-        ("death signal", "got signal: ", "received sigterm", "term_owner"),
+        ("death signal", "got signal: ", "received sigterm", "sigtermexception", "term_owner"),
         "The job was told to stop by a signal; the log does not say who sent it.",
         "Received 15 death signal, shutting down workers",
-        pattern=r"Received \S{1,20} death|Process \d{1,9} got signal|\] Received SIGTERM: 15|TERM_OWNER",
+        pattern=r"Received \S{1,20} death|Process \d{1,9} got signal|\] Received SIGTERM: 15"
+        r"|SIGTERMException|TERM_OWNER",
         fatal=True,
     ),
 )

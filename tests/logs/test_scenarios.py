@@ -1,0 +1,77 @@
+"""Every scenario gives its verdict, as printed and as people save, paste and prefix it."""
+
+import gzip
+import json
+import re
+
+import pytest
+
+from logs.formats import prefixed
+from logs.scenarios import SCENARIOS
+from rankwatch.causes import CAUSES
+from rankwatch.diagnose.logs import LiveLog
+
+# Long enough for the sieve to take over from reading every line.
+PREAMBLE = "\n" * 310
+
+DAMAGE = {
+    "none": lambda log: log,
+    "long": lambda log: PREAMBLE + log,
+    "crlf": lambda log: PREAMBLE + log.replace("\n", "\r\n"),
+    "cr": lambda log: log.replace("\n", "\r"),
+    "utf-16": lambda log: log.encode("utf-16"),
+    "utf-16 without a mark": lambda log: log.encode("utf-16-be"),
+    "gzip": lambda log: gzip.compress(log.encode()),
+    "nul and broken utf-8": lambda log: b"\0" * 200_000 + b"caf\xe9 \xff\n" + log.encode().replace(b"\n", b"\n\0"),
+    "colour": lambda log: PREAMBLE + re.sub(r"(\w+Error|Traceback|CANCELLED)", "\x1b[1;31m\\1\x1b[0m", log),
+    "indentation lost": lambda log: re.sub(r"(?m)^(\[\w+\]: ?)?[ \t]+", r"\1", log),
+    "indented": lambda log: PREAMBLE + prefixed("    ", log),
+    "blank lines": lambda log: PREAMBLE + log.replace("\n", "\n\n"),
+    "no final newline": lambda log: log.rstrip("\n"),
+    "kubernetes": lambda log: PREAMBLE + prefixed("[pod/job-0/main] 2025-01-02T03:04:05.123456789Z ", log),
+    "compose": lambda log: prefixed("trainer-1  | ", log),
+    "pdsh": lambda log: prefixed("node1: ", log),
+    "docker json": lambda log: PREAMBLE + "".join(json.dumps({"log": line}) + "\n" for line in log.splitlines(True)),
+}
+
+
+def assert_verdict(verdict, scenario):
+    _, cause, ranks, decisive = scenario
+    assert (verdict.cause, verdict.ranks) == (cause, ranks), verdict.summary
+    if decisive:
+        assert any(decisive in evidence.text for evidence in verdict.evidence), verdict.evidence
+        assert verdict.advice
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(report_on, name):
+    for damage, apply in DAMAGE.items():
+        print(damage)
+        assert_verdict(report_on(apply(SCENARIOS[name][0])).verdict, SCENARIOS[name])
+
+
+# These rest on counting lines of progress or of retries, which such a paste has run together.
+NEED_LINES = ("a caught error long before the peer is lost", "still waiting to meet")
+FAILURES = [name for name, scenario in SCENARIOS.items() if scenario[1] != "none"]
+
+
+@pytest.mark.parametrize("name", [name for name in FAILURES if name not in NEED_LINES])
+def test_a_paste_without_newlines_gives_the_cause_and_no_wrong_rank(report_on, name):
+    log, cause, ranks, _ = SCENARIOS[name]
+    verdict = report_on(log.replace("\n", " ")).verdict
+    assert verdict.cause == cause
+    assert set(verdict.ranks) <= set(ranks)
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_live_output_gives_the_same_verdict_however_often_it_is_asked(name):
+    log, live = SCENARIOS[name][0].encode(), LiveLog()
+    size = max(97, len(log) // 12)
+    for start in range(0, len(log), size):
+        live.feed(log[start : start + size], "stderr")
+        live.verdict()
+    assert_verdict(live.verdict(), SCENARIOS[name])
+
+
+def test_every_cause_that_a_log_can_show_has_a_scenario():
+    assert {scenario[1] for scenario in SCENARIOS.values()} == set(CAUSES) - {"resume_failed"}
