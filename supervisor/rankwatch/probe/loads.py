@@ -1,0 +1,204 @@
+"""See what a script loads, and stop a restarted one that did not load its checkpoint before it can overwrite it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+from . import commands, hooks, keep, link, state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any, Callable
+
+# Some loaders take a dummy step for each optimizer first, to create the state that they then fill.
+_STEPS_BEFORE_LOADING = 10
+_MOST_LOADS_REPORTED = 16
+_NOTES = (".json", ".txt", ".yaml", ".yml", ".log")
+
+# Nothing is left to verify, so files that are opened for reading need no look.
+settled = False
+# The script is in a training call before the one that the checkpoint belongs to.
+postponed = False
+
+_loads_reported = 0
+_optimizer_loaded = False
+
+
+def path_of(target: Any) -> str | None:
+    """The absolute path that a call's argument names, unless it is a descriptor, a buffer or a URL."""
+    if not isinstance(target, (str, bytes, os.PathLike)):
+        return None
+    try:
+        path = os.fsdecode(target)
+        return None if "://" in path or "\0" in path or not path else os.path.abspath(path)
+    except (OSError, TypeError):
+        return None
+
+
+def install(torch: Any) -> None:
+    watch(torch.serialization, "load", lambda f, *args, **kwargs: f if path_of(f) else getattr(f, "name", None))
+    torch.load = torch.serialization.load
+    hooks.when_imported("torch.optim.optimizer", _watch_optimizer)
+    hooks.when_imported("safetensors", _watch_safetensors)
+
+
+def watch(owner: Any, name: str, source_of: Callable[..., Any]) -> None:
+    """Treat calls of a function as loads. `source_of` gets its arguments and returns the path."""
+
+    def report(args: Any, kwargs: Any, error: Exception | None) -> None:
+        if state.role != "worker" and (state.steps <= _STEPS_BEFORE_LOADING or not settled):
+            _report_load(path_of(source_of(*args, **kwargs)), error)
+
+    def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                result = original(*args, **kwargs)
+            except Exception as error:
+                hooks.attempt(report, args, kwargs, error)
+                hooks.hide_own_frame(error)
+                raise
+            hooks.attempt(report, args, kwargs, None)
+            return result
+
+        return wrapper
+
+    hooks.wrap(owner, name, make_wrapper)
+
+
+def note_read(file: Any) -> None:
+    global settled
+    expected = state.plan.get("resume", {}).get("expected")
+    if not expected:
+        settled = "attempt" in state.plan  # a spare has no plan yet
+        return
+    path = path_of(file)
+    checkpoint = _owner_of(path) if path and not path.endswith((".py", ".pyc")) else None
+    if checkpoint and os.path.isfile(file):
+        _confirm(checkpoint)
+
+
+def _owner_of(path: str) -> str | None:
+    """Which of the checkpoints that the script may resume from has this file."""
+    expected: dict[str, list[str]] = state.plan.get("resume", {}).get("expected", {})
+    real = os.path.realpath(path) if expected else path
+    for checkpoint, parts in expected.items():
+        if any(real == part or (keep.is_inside(real, part) and not real.endswith(_NOTES)) for part in parts):
+            return checkpoint
+    return None
+
+
+def before_save() -> None:
+    if not settled and state.steps:
+        _insist("was about to save")
+
+
+def before_destroying(path: str) -> None:
+    if not settled:
+        resume = state.plan.get("resume", {})
+        real = os.path.realpath(path) if not os.path.islink(path) else path
+        parts = resume.get("expected", {}).get(state.plan.get("checkpoint"), ())
+        if any(
+            keep.is_inside(part, real) or (keep.is_inside(real, part) and keep.holds_tensors(real)) for part in parts
+        ):
+            _insist("was about to overwrite or delete it")
+
+
+def check_progress() -> None:
+    if not settled and state.steps > _STEPS_BEFORE_LOADING:
+        _insist("began to train")
+
+
+def _confirm(checkpoint: str) -> None:
+    global settled
+    link.emit("checkpoint_read", path=checkpoint)
+    # A script may look into several before it takes one.
+    settled = checkpoint == state.plan.get("checkpoint")
+    # Often one process reads for all: the parent of spawned ranks, or rank 0 before a broadcast.
+    marker = os.open(_marker(), os.O_WRONLY | os.O_CREAT, 0o600)
+    os.write(marker, b"1")
+    os.close(marker)
+
+
+def _marker() -> str:
+    return os.path.join(state.directory, f"{state.plan['resume']['token']}.resumed")
+
+
+def _insist(what: str) -> None:
+    global settled
+    resume = state.plan.get("resume", {})
+    if postponed or "attempt" not in state.plan:
+        return
+    # Only rank 0's node can know that nobody has read it.
+    on_first_node = not state.rank or os.environ.get("GROUP_RANK") == "0"
+    is_script = commands.own_script() in (resume.get("script"), "-c") or not resume.get("script")
+    judges = resume.get("verify") and resume.get("expected") and on_first_node and is_script
+    if not judges or (keep.signature_of(_marker()) or [0])[0]:
+        settled = True
+        return
+    link.emit("resume_ignored", what=what, steps=state.steps)
+    for stream in (sys.stdout, sys.stderr):
+        hooks.attempt(stream.flush)
+    # No exception: the script's handlers and `finally` blocks are likely to save.
+    os._exit(1)
+
+
+def _report_load(path: str | None, error: Exception | None) -> None:
+    global _loads_reported, settled
+    if path is None:
+        return
+    if error is not None and not state.steps and os.path.isfile(path) and _owner_of(path):
+        settled = False  # a script may shrug that off and train from the beginning
+        with contextlib.suppress(FileNotFoundError):
+            os.truncate(_marker(), 0)
+    if error is not None and _loads_reported < 4 * _MOST_LOADS_REPORTED:
+        _loads_reported += 1
+        link.emit("save_sample", op="unloadable", path=path, error=f"{type(error).__name__}: {error}"[:2000])
+    elif error is None and _loads_reported < _MOST_LOADS_REPORTED:
+        from . import protect
+
+        _loads_reported += 1
+        protect.remember(path, saved=False)
+        link.emit("save_sample", op="loaded", path=path, signature=keep.signature_of(path))
+        resume = state.plan.get("resume", {})
+        if not settled and [os.path.basename(path), os.path.getsize(path)] == resume.get("likeness"):
+            _confirm(state.plan["checkpoint"])  # a copy, staged on a local disk by another program
+
+
+def _watch_optimizer(module: ModuleType) -> None:
+    def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        def load_state_dict(*args: Any, **kwargs: Any) -> Any:
+            global _optimizer_loaded
+            if not _optimizer_loaded and _loads_reported:
+                _optimizer_loaded = True
+                link.emit("save_sample", op="optimizer_loaded")
+            try:
+                return original(*args, **kwargs)
+            except Exception as error:
+                hooks.hide_own_frame(error)
+                raise
+
+        return load_state_dict
+
+    hooks.wrap(module.Optimizer, "load_state_dict", make_wrapper)
+
+
+def _watch_safetensors(module: Any) -> None:
+    """Its files are opened in native code, by a class that cannot be subclassed."""
+    original = module.safe_open
+
+    class Forwarding(type):
+        def __call__(cls, filename: Any, *args: Any, **kwargs: Any) -> Any:
+            if not settled:
+                hooks.attempt(note_read, filename)
+            return original(filename, *args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+    module.safe_open = Forwarding("safe_open", (), {"__module__": module.__name__, "__doc__": original.__doc__})

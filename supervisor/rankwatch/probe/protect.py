@@ -1,0 +1,156 @@
+"""Decide which of the files that a script overwrites or deletes are checkpoints, and keep those."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from . import keep, link, loads, state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MOST_REMEMBERED = 4096
+_MOST_IN_A_TREE = 20_000
+# In the place of a moment.
+_INHERITED = -1
+_FAILED = -2
+
+# Files and folders that were saved to or resumed from, with the moment of it.
+_known: dict[str, int] = {}
+# For each series, its two latest: (path, moment, time).
+_latest: dict[str, list[tuple[str, int, float]]] = {}
+# For each series, our copies: (path, moment, copy).
+_kept: dict[str, list[tuple[str, int, str]]] = {}
+# Files beside a checkpoint that have been written since the last save. A log is rewritten at every step.
+_companions: set[str] = set()
+_place: str | None = None
+_knows_plan = False
+_unprotected_reported = False
+
+
+def moment() -> int:
+    """Saves with the same moment belong together."""
+    return state.steps or state.beats
+
+
+def set_place(request: dict[str, Any]) -> None:
+    global _place
+    _place = request["folder"]
+
+
+def remember(path: str, saved: bool = True) -> None:
+    folder = os.path.dirname(path)
+    for name in (folder, path):
+        _known.pop(name, None)
+        _known[name] = moment() if saved else _INHERITED
+        if saved:
+            series = _latest.setdefault(keep.pattern_of(name), [])
+            earlier = [entry for entry in series if entry[1] != moment()]
+            series[:] = [*earlier[-1:], (name, moment(), time.time())]
+    if saved:
+        _companions.clear()
+    for table in (_known, _latest):
+        while len(table) > _MOST_REMEMBERED:
+            table.pop(next(iter(table)), None)
+
+
+def is_known(path: str) -> bool:
+    global _knows_plan
+    if not _knows_plan and "resume" in state.plan:
+        _knows_plan = True
+        for name in state.plan["resume"].get("protect", ()):
+            remember(name, saved=False)
+    return path in _known
+
+
+def is_checkpoint_file(path: str) -> bool:
+    return is_known(path) or (keep.holds_tensors(path) and os.path.dirname(path) in _known)
+
+
+def is_new_companion(path: str) -> bool:
+    """Whether `path` lies beside a checkpoint, and is written for the first time since that was saved."""
+    if path in _companions or len(_companions) > 64 or not is_known(os.path.dirname(path)):
+        return False
+    _companions.add(path)
+    return True
+
+
+def before_overwrite(path: str) -> None:
+    loads.before_destroying(path)
+    if _keep(path, in_place=True):
+        return
+    # What a restart from the beginning preserved may be a link to this very file.
+    if state.plan.get("resume", {}).get("linked") and keep.signature_of(path) and os.stat(path).st_nlink > 1:
+        keep.detach(os.path.realpath(path))
+
+
+def before_removal(path: str) -> None:
+    """`path`, a file or a tree, is about to be deleted or replaced by a rename."""
+    loads.before_destroying(path)
+    if os.path.islink(path) or keep.is_temporary(path) or keep.FOLDER_NAME in path:
+        return
+    if not os.path.isdir(path):
+        if (is_checkpoint_file(path) or is_new_companion(path)) and not _is_superseded(path):
+            _keep(path, in_place=False)
+    elif (is_known(path) or any(keep.is_inside(name, path) for name in list(_known))) and not _is_superseded(path):
+        files = []
+        for folder, _, names in os.walk(path):
+            files += [os.path.join(folder, name) for name in names if keep.FOLDER_NAME not in folder]
+            if len(files) > _MOST_IN_A_TREE:
+                return
+        size = sum((keep.signature_of(file) or [0])[0] for file in files)
+        for file in files:
+            _keep(file, in_place=False, needed=size, outside=path)
+
+
+def _is_superseded(path: str) -> bool:
+    """Plain rotation: a later checkpoint of the series is there, and training has gone on since it was saved."""
+    for other, saved_at, when in _latest.get(keep.pattern_of(path), ()):
+        if other != path and saved_at < moment() and _known.get(other) != _FAILED and os.path.exists(other):
+            return _known[path] < saved_at if path in _known else os.path.getmtime(path) < when - 60
+    return False
+
+
+def _keep(path: str, in_place: bool, needed: int = 0, outside: str | None = None) -> bool:
+    signature = keep.signature_of(path)
+    if not signature or not signature[0] or not state.plan.get("settings", {}).get("protect_checkpoints", True):
+        return False
+    if _known.get(path) == _FAILED or (in_place and not os.access(path, os.W_OK)):
+        return False
+    _rotate(path)
+    if not keep.has_room(path, needed or signature[0]):
+        _report_unprotected(path, "the disk has no room for a second copy")
+        return False
+    place = _place or state.plan.get("resume", {}).get("keep_in")
+    kept = keep.keep(path, signature, place, in_place, outside)
+    if kept is None:
+        if keep.signature_of(path) == signature:
+            _report_unprotected(path, "no link to it can be made")
+        return False
+    _kept.setdefault(keep.pattern_of(path), []).append((path, moment(), kept))
+    link.emit("save_sample", op="kept", copy=kept, moment=moment())
+    return True
+
+
+def _rotate(path: str) -> None:
+    """The supervisor removes our copies. This bounds them where the script saves faster than it looks."""
+    copies = _kept.get(keep.pattern_of(path), [])
+    for entry in [entry for entry in copies if entry[1] != moment() or entry[0] == path]:
+        copies.remove(entry)
+        keep.discard(entry[2])
+    while len(_kept) > _MOST_REMEMBERED:
+        _kept.pop(next(iter(_kept)), None)
+
+
+def save_failed(path: str) -> None:
+    """What is at `path` is now worth less than our copy of what was there."""
+    _known[path] = _FAILED
+
+
+def _report_unprotected(path: str, why: str) -> None:
+    global _unprotected_reported
+    if not _unprotected_reported and keep.holds_tensors(path):
+        _unprotected_reported = True
+        link.emit("checkpoint_unprotected", path=path, why=why)

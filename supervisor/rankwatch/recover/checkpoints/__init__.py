@@ -1,0 +1,1 @@
+"""Finding, checking, choosing and protecting checkpoints."""

@@ -1,0 +1,77 @@
+"""Whether a save is under way that can still finish."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Callable
+
+from rankwatch.probe.keep import is_temporary
+from rankwatch.recover.checkpoints.ledger import Burst
+from rankwatch.watch.state import AttemptState
+
+# Gathering and pickling a large state writes nothing for a while.
+_LONGEST_SILENCE = 60.0
+# For a rank inside a collective, and for the pause between two files of one checkpoint.
+_LONGEST_WAIT = 2.0
+
+
+@dataclass(frozen=True)
+class Vitals:
+    stopped: bool
+    written: int
+
+
+def read_vitals(pid: int) -> Vitals | None:
+    """None once the process is dead. Not from the files themselves, since a stat can block for good."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            state = file.read().rpartition(b")")[2].split()[0]
+    except (OSError, IndexError):
+        return None
+    try:
+        with open(f"/proc/{pid}/io", "rb") as file:
+            written = next((int(line.split()[1]) for line in file if line.startswith(b"wchar")), 0)
+    except OSError:
+        written = 0
+    return None if state in b"ZX" else Vitals(state in b"Tt", written)
+
+
+class SaveActivity:
+    def __init__(self, longest_save: float, read: Callable[[int], Vitals | None] = read_vitals) -> None:
+        self._longest_save = longest_save
+        self._read = read
+        self._written: dict[int, tuple[int, float]] = {}  # by pid: bytes so far, and when that last changed
+
+    def can_finish(
+        self, burst: Burst, attempt: AttemptState, now: float, more_to_come: Callable[[Burst], bool]
+    ) -> bool:
+        if burst.closed or now - burst.began_at > self._longest_save:
+            return False
+        working = {
+            pid
+            for pid in burst.writers - burst.moved_on | {key[0] for key in burst.open}
+            if self._runs(pid, attempt, now)
+        }
+        # A rank that waits for the others is held up only as long as one of them writes.
+        quiet_for = now - max([burst.touched_at, *(self._written[pid][1] for pid in working)])
+        peer_is_dead = any(not rank.alive or rank.exception for rank in attempt.ranks.values())
+        for pid in working & {key[0] for key in burst.open}:
+            if not attempt.processes[pid].pulse.get("save_waits"):
+                if now - max(burst.touched_at, self._written[pid][1]) < _LONGEST_SILENCE:
+                    return True
+            elif not peer_is_dead and quiet_for < _LONGEST_WAIT:
+                return True
+        between_files = any(not attempt.processes[pid].exiting for pid in working - {key[0] for key in burst.open})
+        if not between_files or now - burst.touched_at >= _LONGEST_WAIT:
+            return False
+        return any(map(is_temporary, (*burst.files, *burst.wholes))) or more_to_come(burst)
+
+    def _runs(self, pid: int, attempt: AttemptState, now: float) -> bool:
+        process = attempt.processes.get(pid)
+        vitals = self._read(pid) if process is not None and process.alive else None
+        if vitals is None or vitals.stopped:
+            self._written.pop(pid, None)
+            return False
+        written, since = self._written.get(pid, (vitals.written, 0.0))
+        self._written[pid] = (vitals.written, since if written == vitals.written else now)
+        return True

@@ -1,0 +1,307 @@
+"""The checkpoints that this node knows of, and the choice among them."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from rankwatch.model import Json
+from rankwatch.probe.keep import is_inside, is_temporary, pattern_of, signature_of
+from rankwatch.recover.checkpoints import names
+from rankwatch.recover.checkpoints.contents import find_damage, read_contents
+from rankwatch.recover.checkpoints.ledger import Burst, renamed
+from rankwatch.recover.checkpoints.record import Checkpoint, Grade, Signature
+from rankwatch.recover.checkpoints.shelf import Shelf
+from rankwatch.recover.checkpoints.survey import Survey
+
+_MOST_OF_A_FAMILY = 6
+_MOST_FAMILIES = 16
+GONE = "is no longer there"
+
+
+@dataclass
+class Choice:
+    checkpoint: Checkpoint | None
+    skipped: list[Checkpoint] = field(default_factory=list)  # newer ones, each with its problem
+
+
+class Catalog:
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        self.survey = Survey(shelf)
+        self.checkpoints: list[Checkpoint] = []  # oldest first
+        # For each family, the files that every save of it has had, counted by pattern.
+        self.shapes: dict[str, dict[str, int]] = {}
+        self.within: set[str] = set()  # --checkpoint-dir, by its names
+
+    def add_burst(self, burst: Burst, base_step: int) -> list[Checkpoint]:
+        """Look at what a save wrote, in place of any earlier look. The attempt began at `base_step`."""
+        before = [entry for entry in self.checkpoints if entry.burst == burst.name]
+        if before and burst.superseded and not any(entry.problem for entry in before):
+            found = before  # the disk shows less of it now than it did then
+        else:
+            found = self.survey.of_burst(burst, base_step + burst.steps + 1)
+        self.checkpoints = [entry for entry in self.checkpoints if entry.burst != burst.name]
+        for checkpoint in found:
+            checkpoint.burst, checkpoint.time, checkpoint.steps = burst.name, burst.time, burst.steps
+            checkpoint.closed, checkpoint.call, checkpoint.handling = burst.closed, burst.call, burst.handling
+            if checkpoint.step is None:
+                resets = checkpoint.grade == Grade.WEIGHTS
+                checkpoint.step = burst.step or burst.steps + (0 if resets else base_step)
+            if not checkpoint.declared:
+                checkpoint.problem = checkpoint.problem or self._find_gap(checkpoint, burst)
+            if checkpoint.closed and not (checkpoint.problem or (burst.superseded and checkpoint.family in self.shapes)):
+                self._learn_shape(checkpoint)
+        self._add(found)
+        return found
+
+    def add_inherited(self, loaded: dict[str, Signature | None], resumed: bool, since: float) -> None:
+        """The job read these as it started. Only if it took the optimizer's state is one a place to resume from."""
+        for path, signature in list(loaded.items())[-4:]:
+            checkpoint = self.survey.of_path(path, signature)
+            if checkpoint is None or any(_is_same(checkpoint, old) for old in self.checkpoints):
+                continue
+            checkpoint.inherited = checkpoint.closed = True
+            checkpoint.problem, checkpoint.time = None, since
+            checkpoint.grade = Grade.FULL if resumed and checkpoint.full else Grade.NOTHING
+            self._add([checkpoint])
+
+    def mark_unloadable(self, path: str, error: str) -> None:
+        """The script failed to load this file. If it is an earlier run's, the ones before it become ours too."""
+        owners = [e for e in self.checkpoints if path in e.members and self.shelf.locate(path, e.members[path]) == path]
+        if not owners:
+            found = self.survey.of_path(path)
+            if found is None:
+                return
+            found.time = max((signature[1] for signature in found.members.values()), default=0) / 1e9
+            owners = [found]
+            self._add(owners)
+            self.look_in(found.series_folder, 0, int(bool(found.folder)), found.family)
+        for owner in owners:
+            owner.problem, owner.suspect = f"could not be loaded ({error})", False
+
+    def look_for_successors(self, since: float) -> None:
+        """Later checkpoints of the series that we know."""
+        for folder, family, is_folder in {(e.series_folder, e.family, bool(e.folder)) for e in self.checkpoints}:
+            self.look_in(folder, since, int(is_folder), family)
+
+    def has_any_within(self) -> bool:
+        return any(self._is_within(entry) for entry in self.ranked())
+
+    def look_in(self, folder: str, since: float, depth: int = 3, family: str | None = None) -> list[Checkpoint]:
+        """Add the checkpoints in a folder that no save has told us of."""
+        added = []
+        for checkpoint in self.survey.of_folder(folder, since, depth):
+            if (family and checkpoint.family != family) or any(_is_same(checkpoint, old) for old in self.checkpoints):
+                continue
+            checkpoint.problem = checkpoint.problem or self._find_gap(checkpoint, None)
+            added.append(checkpoint)
+            if checkpoint.problem and checkpoint.members.keys() == {checkpoint.path}:
+                added += self._kept_before(checkpoint)
+        # Found again, now with the part that another node was still writing.
+        self.checkpoints = [
+            old
+            for old in self.checkpoints
+            if old.burst or old.inherited or not any(_has_grown(old, new) for new in added)
+        ]
+        self._add(added)
+        return added
+
+    def rename(self, source: str, target: str) -> None:
+        for checkpoint in self.checkpoints:
+            members = renamed(checkpoint.members, source, target)
+            moved = [path for path in members if path not in checkpoint.members]
+            if moved and all(signature_of(path) == members[path] for path in moved):
+                checkpoint.members, checkpoint.companions = members, renamed(checkpoint.companions, source, target)
+                for name in ("path", "file", "folder"):
+                    value = getattr(checkpoint, name)
+                    if value and is_inside(value, source):
+                        setattr(checkpoint, name, target + value[len(source) :])
+
+    def usable(self, most: int = 1) -> list[Checkpoint]:
+        """The best ones that are on disk or can be put back, best first."""
+        found: list[Checkpoint] = []
+        for checkpoint in self.ranked():
+            checkpoint.problem = self._find_change(checkpoint)
+            if checkpoint.problem is None and all(checkpoint.path != better.path for better in found):
+                found.append(checkpoint)
+                if len(found) == most:
+                    break
+        return found
+
+    def ranked(self) -> list[Checkpoint]:
+        """Those with no known problem, best first. This does not touch the disk."""
+        good = [entry for entry in self.checkpoints if entry.problem is None and entry.grade]
+        return sorted(good, key=self._merit, reverse=True)
+
+    def choose(self) -> Choice:
+        best = next(iter(self.usable()), None)
+        if best is None and any(entry.problem == GONE for entry in self.checkpoints):
+            # What it replaced is lost, and a doubtful checkpoint beats none.
+            suspects = [entry for entry in self.checkpoints if entry.suspect and self._find_change(entry) is None]
+            best = max(suspects, key=self._merit, default=None)
+        return self.choice_of(best)
+
+    def choice_of(self, chosen: Checkpoint | None) -> Choice:
+        bad = [entry for entry in self.checkpoints if entry.problem and entry is not chosen and not entry.inherited]
+        skipped = [entry for entry in bad if chosen is None or entry.time >= chosen.time]
+        if chosen is not None:
+            # A save that stopped after the weights looks like an export, but the script may take it for its latest.
+            for entry in self.checkpoints:
+                cut_off = entry.family == chosen.family and entry.grade < chosen.grade and not entry.closed
+                if cut_off and entry.time > chosen.time and not entry.problem:
+                    entry.problem = "is incomplete: it lacks the optimizer's state"
+                    skipped.append(entry)
+        return Choice(chosen, sorted(skipped, key=lambda entry: -entry.time))
+
+    def latest_of_each_family(self, closed_only: bool = False) -> list[Checkpoint]:
+        good = [entry for entry in self.checkpoints if not entry.problem and (entry.closed or not closed_only)]
+        return list({entry.family: entry for entry in good}.values())
+
+    def to_json(self) -> Json:
+        worth = self.ranked()[:3] + self.latest_of_each_family() + [e for e in self.checkpoints if e.problem][-4:]
+        return {
+            "checkpoints": [entry.to_json() for entry in self.checkpoints if any(entry is other for other in worth)],
+            "shapes": dict(self.shapes),
+            "world_size": self.survey.world_size,
+            "rank_places": dict(self.survey.rank_places),
+        }
+
+    def load_json(self, data: Json) -> None:
+        self.checkpoints = [Checkpoint.from_json(entry) for entry in data.get("checkpoints", [])]
+        self.shapes = dict(data.get("shapes", {}))
+        self.survey.world_size = data.get("world_size", 1)
+        self.survey.rank_places = dict(data.get("rank_places", {}))
+
+    def _merit(self, checkpoint: Checkpoint) -> tuple[float, ...]:
+        main = checkpoint.folder or checkpoint.file or checkpoint.path
+        return (
+            checkpoint.declared,
+            self._is_within(checkpoint),
+            checkpoint.grade == Grade.FULL,
+            not checkpoint.export,
+            checkpoint.grade,
+            checkpoint.time,
+            # Of two from one save, the numbered one: the other is the next to be overwritten.
+            bool(names.numbers_in(main)),
+        )
+
+    def _is_within(self, checkpoint: Checkpoint) -> bool:
+        return not self.within or any(is_inside(checkpoint.path, folder) for folder in self.within)
+
+    def _add(self, found: list[Checkpoint]) -> None:
+        families: dict[str, list[Checkpoint]] = defaultdict(list)
+        for checkpoint in sorted(self.checkpoints + found, key=lambda entry: entry.time):
+            families[checkpoint.family].append(checkpoint)
+        by_worth = sorted(families.values(), key=lambda family: (max(e.grade for e in family), family[-1].time))
+        kept = []
+        for family in by_worth[-_MOST_FAMILIES:]:
+            good = [entry for entry in family if not entry.problem]
+            best = sorted(good, key=lambda entry: entry.grade)[-2:]
+            kept += [entry for entry in good[:-_MOST_OF_A_FAMILY] if any(entry is other for other in best)]
+            kept += good[-_MOST_OF_A_FAMILY:] + [entry for entry in family if entry.problem][-_MOST_OF_A_FAMILY:]
+        self.checkpoints = sorted(kept, key=lambda entry: entry.time)
+        self.shapes = {family: shape for family, shape in self.shapes.items() if family in families}
+
+    def _learn_shape(self, checkpoint: Checkpoint) -> None:
+        shape = _shape(checkpoint)
+        self.shapes[checkpoint.family] = dict(shape & Counter(self.shapes.get(checkpoint.family, shape)))
+
+    def _find_gap(self, checkpoint: Checkpoint, burst: Burst | None) -> str | None:
+        """Why a checkpoint whose files are each whole may still not be."""
+        if checkpoint.closed and not (burst and burst.superseded):
+            return None
+        if is_temporary(checkpoint.folder or checkpoint.file or "") and not checkpoint.closed:
+            return "was never renamed into place"
+        shape = _shape(checkpoint)
+        if checkpoint.family in self.shapes:
+            missing = Counter(self.shapes[checkpoint.family]) - shape
+            if missing:
+                return f"is incomplete: the ones before it had {'more of ' * (min(missing) in shape)}{min(missing)}"
+        elif not checkpoint.closed:
+            gap = self._missing_ranks(checkpoint, burst)
+            if gap:
+                return gap
+        if burst and any(key[2] and key[1] == checkpoint.path for key in burst.open) and checkpoint.layout == "folder":
+            return "was still being written"
+        return None if checkpoint.closed or burst is None else self._find_stale(checkpoint)
+
+    def _missing_ranks(self, checkpoint: Checkpoint, burst: Burst | None) -> str | None:
+        """For the first of a series, which has nothing to be compared with."""
+        owed = self.survey.world_size
+        if checkpoint.sharded:
+            counts = Counter(map(self.survey.template_of, checkpoint.members))
+            have = min(count for template, count in counts.items() if "{rank}" in template)
+        elif checkpoint.layout == "accelerate" and burst:
+            # Only the main process may have been meant to save, but then it would have trained on, or be alone in it.
+            have = sum("/random_states_" in path for path in checkpoint.members)
+            if any(key[2] and key[1] == checkpoint.path for key in burst.open):
+                return "was still being written"
+        else:
+            return None
+        return f"is incomplete: it has the files of {have} of {owed} ranks" if have < owed else None
+
+    def _find_stale(self, checkpoint: Checkpoint) -> str | None:
+        """Where the same names are used again, a part that this save did not get to is the last save's."""
+        earlier = [e for e in self.checkpoints if e.time < checkpoint.time and e.path == checkpoint.path and e.closed]
+        if not earlier:
+            return None
+        old = {**earlier[-1].companions, **earlier[-1].members}
+        constant = {**earlier[-2].companions, **earlier[-2].members} if len(earlier) > 1 else {}
+        for path, signature in {**checkpoint.companions, **checkpoint.members}.items():
+            rewritten = constant.get(path) != signature and signature[1] / 1e9 > earlier[-1].time - 2
+            if old.get(path) == signature and rewritten:
+                name = os.path.basename(path)
+                return (
+                    "was not written" if path == checkpoint.path else f"is incomplete: {name} is from the save before"
+                )
+        return None
+
+    def _find_change(self, checkpoint: Checkpoint) -> str | None:
+        """What has happened to it since we looked. Usually nothing, and this is a stat for each file."""
+        for path, signature in list(checkpoint.members.items()):
+            if self.shelf.locate(path, signature):
+                continue
+            now = signature_of(path)
+            overwritten = any(e.time > checkpoint.time and e.shares_a_name_with(checkpoint) for e in self.checkpoints)
+            if now is None or overwritten:
+                return GONE
+            damage = read_contents(path).problem if path == checkpoint.file else find_damage(path)
+            if damage:
+                checkpoint.members[path] = now
+                return damage if path == checkpoint.path else f"has a part, {os.path.basename(path)}, that {damage}"
+            checkpoint.members[path] = now
+        if checkpoint.layout == "trainer" and not any(
+            path.endswith("trainer_state.json")
+            and (self.shelf.locate(path, signature) or _is_no_shorter(path, signature))
+            for path, signature in checkpoint.companions.items()
+        ):
+            return None if checkpoint.declared else "has lost its trainer_state.json"
+        return None
+
+    def _kept_before(self, torn: Checkpoint) -> list[Checkpoint]:
+        """The copy that a probe kept as it began this file, for a supervisor that was not there to hear of it."""
+        for signature in self.shelf.kept_versions(torn.path):
+            checkpoint = self.survey.of_path(torn.path, signature)
+            if checkpoint and not checkpoint.problem and not any(_is_same(checkpoint, old) for old in self.checkpoints):
+                checkpoint.time = min(signature[1] / 1e9, torn.time - 1e-3)
+                return [checkpoint]
+        return []
+
+
+def _shape(checkpoint: Checkpoint) -> Counter[str]:
+    files = (*checkpoint.members, *checkpoint.companions)
+    return Counter(pattern_of(os.path.basename(path)) for path in files if not is_temporary(path))
+
+
+def _is_no_shorter(path: str, signature: list[int]) -> bool:
+    return (signature_of(path) or [-1])[0] >= signature[0]
+
+
+def _is_same(found: Checkpoint, known: Checkpoint) -> bool:
+    return all((known.members.get(path) or [])[:2] == signature[:2] for path, signature in found.members.items())
+
+
+def _has_grown(old: Checkpoint, new: Checkpoint) -> bool:
+    return old.path == new.path and old.problem is not None and not old.suspect and new.time > old.time

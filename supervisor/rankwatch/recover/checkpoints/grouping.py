@@ -1,0 +1,163 @@
+"""Which loose files make up one checkpoint: a single file, weights beside an optimizer, or one file a rank."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rankwatch.probe.keep import pattern_of
+from rankwatch.recover.checkpoints import names
+from rankwatch.recover.checkpoints.contents import Contents
+from rankwatch.recover.checkpoints.record import Checkpoint, Grade, Signature
+
+
+@dataclass
+class Part:
+    """A file, or the same file of every rank."""
+
+    template: str  # the path, with "{rank}" or "{part}" for what differs between its files
+    files: dict[str, Signature]
+    contents: Contents
+
+    @property
+    def first(self) -> str:
+        return min(self.files, key=names.natural_order)
+
+    @property
+    def folder(self) -> str:
+        folder = os.path.dirname(self.template)
+        return os.path.dirname(folder) if "{rank}" in os.path.basename(folder) else folder
+
+    @property
+    def is_optimizer(self) -> bool:
+        contents = self.contents
+        return contents.only_optimizer or (names.is_optimizer(self.template) and not contents.weights)
+
+    @property
+    def is_weights(self) -> bool:
+        return self.contents.weights and not self.contents.optimizer
+
+    @property
+    def stands_alone(self) -> bool:
+        return self.contents.optimizer and self.contents.weights and not self.is_optimizer
+
+
+def group_parts(parts: list[Part], saved_together: bool, highest_step: int) -> list[Checkpoint]:
+    by_folder = defaultdict(list)
+    for part in parts:
+        by_folder[part.folder].append(part)
+    found = []
+    for folder, inside in by_folder.items():
+        found += [_combine([part]) for part in inside if names.is_export(part.template)]
+        rest = [part for part in inside if not names.is_export(part.template)]
+        if rest and _is_own_folder(folder, rest, highest_step):
+            found.append(_combine(rest, folder))
+        else:
+            found += [_combine(chosen) for group in _by_number(rest, saved_together) for chosen in _split(group)]
+    return [checkpoint for checkpoint in found if checkpoint.grade or checkpoint.problem]
+
+
+def _is_own_folder(folder: str, parts: list[Part], highest_step: int) -> bool:
+    if not names.is_step_folder(folder, highest_step):
+        return False
+    step = {names.natural_order(os.path.basename(folder))[-1]}
+    # `epoch100/last.pt` and `epoch100/ckpt_7.pt` are a run named after its length.
+    return not any(
+        names.is_latest(part.template) or not {float(number) for number in names.numbers_in(part.template)} <= step
+        for part in parts
+    )
+
+
+def _by_number(parts: list[Part], saved_together: bool) -> list[list[Part]]:
+    merge = saved_together and len({pattern_of(part.template) for part in parts}) == len(parts)
+    groups: dict[tuple[str, ...], list[Part]] = defaultdict(list)
+    for part in parts:
+        numbers = names.numbers_in(part.template)
+        groups[("any",) if merge and numbers else numbers].append(part)
+    unnumbered = groups.get((), [])
+    if len(groups) > 1 and not any(part.contents.weights or part.contents.problem for part in unnumbered):
+        # `model_10.pt` beside an `optimizer.pt` that is overwritten each time.
+        riders = [part for part in unnumbered if part.is_optimizer or not part.contents.optimizer]
+        groups[()] = [part for part in unnumbered if part not in riders]
+        numbered = [group for numbers, group in groups.items() if numbers]
+        max(numbered, key=lambda group: group[0].files[group[0].first][1]).extend(riders)
+    return [group for group in groups.values() if group]
+
+
+def _split(group: list[Part]) -> list[list[Part]]:
+    whole = [part for part in group if part.stands_alone]
+    if not whole and not any(part.is_weights for part in group):
+        whole = [part for part in group if part.contents.optimizer and not part.is_optimizer]
+    if not whole:
+        return [group]
+    # Weights beside a file that has them too are an export; one that is unreadable may be another copy in the making.
+    apart = [
+        part
+        for part in group
+        if part not in whole
+        and not names.is_average(part.template)
+        and (part.is_weights or (part.contents.problem and "{rank}" not in part.template))
+    ]
+    shared = [part for part in group if part not in whole and part not in apart]
+    together = bool(names.numbers_in(whole[0].template))  # G_10.pt and D_10.pt, but not last.pt and checkpoint.pt
+    sets = [whole] if together else [[part] for part in whole]
+    return [chosen + shared for chosen in sets] + [[part] for part in apart]
+
+
+def _combine(parts: list[Part], folder: str | None = None) -> Checkpoint:
+    main = max(parts, key=_claim_to_lead)
+    contents = [part.contents for part in parts]
+    stating = next((entry for entry in [main.contents, *contents] if entry.counts), None)
+    sharded = any("{rank}" in part.template for part in parts)
+    path = main.first
+    alone = main.contents.optimizer and not main.is_optimizer and "{rank}" not in main.template
+    if not alone and (len(parts) > 1 or sharded) and (folder or not names.numbers_in(main.template)):
+        path = main.folder
+    broken = next((part for part in parts if part.contents.problem), None)
+    problem = broken and broken.contents.problem
+    if broken and len(parts) > 1:
+        problem = f"has a part, {os.path.basename(broken.first)}, that {problem}"
+    return Checkpoint(
+        path=path,
+        family=os.path.join(os.path.dirname(folder), pattern_of(os.path.basename(folder)))
+        if folder
+        else os.path.join(main.folder, pattern_of(os.path.relpath(main.template, main.folder))),
+        layout=main.contents.layout,
+        file=main.first,
+        folder=folder,
+        members={file: signature for part in parts for file, signature in part.files.items()},
+        grade=_grade(main, parts, stating is not None),
+        export=names.is_export(main.template) or names.is_average(main.template),
+        sharded=sharded,
+        problem=problem or None,
+        step=stating.step if stating else None,
+        position=[_or_unknown(stating.epoch), _or_unknown(stating.step)] if stating else None,
+    )
+
+
+def _or_unknown(number: int | None) -> int:
+    return -1 if number is None else number
+
+
+def _claim_to_lead(part: Part) -> tuple[bool, ...]:
+    contents = part.contents
+    return (
+        part.stands_alone,
+        not part.is_optimizer,
+        not names.is_results(part.template),
+        not names.is_average(part.template),
+        contents.weights or bool(contents.problem),
+        contents.optimizer,
+        contents.counts,
+    )
+
+
+def _grade(main: Part, parts: list[Part], counts: bool) -> Grade:
+    if main.is_optimizer:
+        return Grade.NOTHING
+    if any(part.contents.optimizer for part in parts):
+        return Grade.FULL
+    if main.contents.weights:
+        return Grade.PROGRESS if counts else Grade.WEIGHTS
+    return Grade.COUNTER if counts and not names.is_results(main.template) else Grade.NOTHING

@@ -1,0 +1,75 @@
+"""What is known about one checkpoint."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from rankwatch.model import Json
+
+Signature = list[int]  # size, time of the last change in nanoseconds, inode
+
+
+class Grade(IntEnum):
+    NOTHING = 0  # results, a cache, a part of something
+    COUNTER = 1  # a step or an epoch, and no weights that we can tell
+    WEIGHTS = 2
+    PROGRESS = 3  # weights and a step or an epoch
+    FULL = 4  # with the optimizer
+
+
+@dataclass
+class Checkpoint:
+    path: str  # what a script is given, unless it asks for a file or for a folder
+    family: str  # the same for each checkpoint of a series
+    layout: str = "torch"
+    file: str | None = None  # the main one, if the layout has such a thing
+    folder: str | None = None  # set when the folder holds this checkpoint and nothing else
+    members: dict[str, Signature] = field(default_factory=dict)  # it needs these
+    companions: dict[str, Signature] = field(default_factory=dict)  # notes written with it, which may change later
+    grade: Grade = Grade.NOTHING
+    export: bool = False  # `best.pth` and the like
+    sharded: bool = False
+    problem: str | None = None  # why it cannot be used; follows its name in a sentence
+    suspect: bool = False  # the problem is only when it was written
+    time: float = 0.0  # when the save began, in seconds since the epoch
+    step: int | None = None  # counted from the start of training
+    position: list[int] | None = None  # the epoch and the step that it states itself; -1 for one that it does not
+    steps: int = 0  # taken in its attempt
+    burst: str | None = None  # the save that the probe saw; None for one found on disk
+    closed: bool = False  # training went on after it, so all of it was written
+    declared: bool = False  # by `checkpoint_saved()`
+    inherited: bool = False  # an earlier run wrote it, and this job started from it
+    call: list[str | int] | None = None  # the framework's training call that saved it
+    handling: str | None = None  # the exception that the script was handling as it saved
+
+    @property
+    def size(self) -> int:
+        return sum(signature[0] for signature in self.members.values())
+
+    @property
+    def full(self) -> bool:
+        return self.grade == Grade.FULL
+
+    @property
+    def series_folder(self) -> str:
+        """Where the next one of its series will appear."""
+        return os.path.dirname(self.folder or self.file or self.path)
+
+    def shares_a_name_with(self, other: Checkpoint) -> bool:
+        return self.path == other.path or not self.members.keys().isdisjoint(other.members)
+
+    def to_json(self) -> Json:
+        return {
+            **vars(self),
+            "grade": int(self.grade),
+            "members": dict(self.members),
+            "companions": dict(self.companions),
+        }
+
+    @classmethod
+    def from_json(cls, data: Json) -> Checkpoint:
+        checkpoint = cls(**{key: value for key, value in data.items() if key in cls.__dataclass_fields__})
+        checkpoint.grade = Grade(checkpoint.grade)
+        return checkpoint

@@ -1,0 +1,60 @@
+"""Make the disk match a choice: put kept copies back, move bad checkpoints aside, preserve what may be overwritten."""
+
+from __future__ import annotations
+
+from rankwatch.recover.checkpoints.catalog import GONE, Catalog, Choice
+from rankwatch.recover.checkpoints.names import shown
+from rankwatch.recover.checkpoints.record import Checkpoint, Grade
+
+_MOST_PRESERVED = 10_000
+
+
+def put_back(catalog: Catalog, chosen: Checkpoint | None) -> list[str]:
+    """Restore the chosen checkpoint, and any other whose only successor is bad. Returns what there is to say."""
+    wanted = [chosen] if chosen else []
+    bad = [entry for entry in catalog.checkpoints if entry.problem and entry.problem != GONE]
+    for good in catalog.latest_of_each_family():
+        replaced = any(entry.time > good.time and entry.shares_a_name_with(good) for entry in bad)
+        if replaced and not any(good.shares_a_name_with(other) for other in wanted):
+            wanted.append(good)
+    notes = []
+    for checkpoint in wanted:
+        displaced = catalog.shelf.restore(checkpoint)
+        if displaced is not None:
+            where = f"; what stood there is now {shown(displaced[0])}" if displaced else ""
+            notes.append(f"{shown(checkpoint.path)} was put back as it was before the last save began{where}.")
+    return notes
+
+
+def clear_away(catalog: Catalog, choice: Choice, script_picks: bool) -> list[str]:
+    """A bad folder always goes: the next save of that name would mix with it, or be refused."""
+    good = [entry for entry in catalog.latest_of_each_family() + catalog.ranked()[:4] if entry is not choice.checkpoint]
+    spared = [entry for entry in good if all(not entry.shares_a_name_with(bad) for bad in choice.skipped)]
+    spared += [choice.checkpoint] if choice.checkpoint else []
+    notes = []
+    for bad in choice.skipped:
+        if bad.problem == GONE or not (script_picks or bad.folder):
+            continue
+        moved = catalog.shelf.set_aside(bad, spared)
+        if moved:
+            notes.append(f"{shown(bad.path)} was moved to {shown(moved)}.")
+            if choice.checkpoint is None:
+                catalog.shelf.clear_pointers(bad)
+    if choice.checkpoint and script_picks and (choice.skipped or choice.checkpoint.layout == "deepspeed"):
+        catalog.shelf.point_at(choice.checkpoint, choice.skipped)
+    return notes
+
+
+def preserve(catalog: Catalog, chosen: Checkpoint | None, since: float) -> tuple[list[str], bool]:
+    """Before a restart without full state. Also returns whether anything was preserved as a hard link."""
+    known = [entry for entry in catalog.checkpoints if not entry.problem and not entry.inherited and entry.grade]
+    if chosen is not None and chosen.grade == Grade.PROGRESS:  # it counts on, so only its idea of "best" starts afresh
+        worth = [entry for entry in known if entry.export]
+    else:
+        families = {(entry.series_folder, entry.family): bool(entry.folder) for entry in known}
+        worth = sorted(known, key=lambda entry: (not entry.export, -entry.time))
+        for (folder, family), is_folder in families.items():  # the catalog has only the latest few of each
+            found = catalog.survey.of_folder(folder, since, int(is_folder), _MOST_PRESERVED)
+            worth += [entry for entry in found if entry.family == family and not entry.problem]
+    where, linked = catalog.shelf.preserve(worth)
+    return [f"What was saved so far is preserved in {shown(where)}."] if where else [], linked

@@ -1,0 +1,212 @@
+"""Putting kept copies back, moving bad checkpoints aside and preserving good ones. Nothing of the user's is deleted.
+
+Several nodes may do the same at once, so each step either is atomic or does nothing the second time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterable
+
+from rankwatch.probe import keep
+from rankwatch.recover.checkpoints import names
+from rankwatch.recover.checkpoints.record import Checkpoint, Signature
+
+# Beyond this, files are preserved as hard links, which the probe breaks before the script writes to them.
+_MOST_BYTES_COPIED = 1 << 30
+_POINTERS = re.compile(r"latest|last_checkpoint(\.rank_\d+)?|latest_checkpointed_iteration\.txt|checkpoint")
+
+
+class Shelf:
+    def __init__(self, preferred: str | None = None) -> None:
+        self.preferred = preferred  # where the probe keeps its copies, if it is on the checkpoint's file system
+
+    def locate(self, path: str, signature: Signature) -> str | None:
+        """Where the bytes are that `path` held when it had this signature."""
+        now = keep.signature_of(path)
+        if now == signature:
+            return path
+        for place in self._places(path):
+            kept = os.path.join(place, keep.kept_name(path, signature))
+            if (keep.signature_of(kept) or [])[:1] == signature[:1]:
+                return kept
+        # Some network file systems number their inodes anew on each mount.
+        return path if now and now[:2] == signature[:2] else None
+
+    def kept_versions(self, path: str) -> list[Signature]:
+        """The signatures under which `path` has been kept, newest first."""
+        prefix, found = keep.kept_prefix(path), []
+        for place in self._places(path):
+            with contextlib.suppress(OSError, ValueError):
+                kept = [name[len(prefix) :] for name in os.listdir(place) if name.startswith(prefix)]
+                found += [[int(number, 16) for number in name.split("-")] for name in kept]
+        return sorted((entry for entry in found if len(entry) == 3), key=lambda entry: -entry[1])
+
+    def restore(self, checkpoint: Checkpoint) -> list[str] | None:
+        """Put back what a later save overwrote or deleted, if anything. Returns where what stood there went."""
+        displaced, restored = [], False
+        stamp = _stamp(time.time())
+        for files in (checkpoint.members, checkpoint.companions):
+            for path, signature in list(files.items()):
+                kept = self.locate(path, signature)
+                if kept is None or kept == path:
+                    continue
+                real = os.path.realpath(path)
+                os.makedirs(os.path.dirname(real), exist_ok=True)
+                if (keep.signature_of(real) or [0])[0]:
+                    aside = _destination(checkpoint.folder or path, "skipped", stamp, path)
+                    with contextlib.suppress(FileExistsError, FileNotFoundError):
+                        os.link(real, aside)
+                    displaced.append(aside)
+                try:
+                    os.replace(kept, real)
+                except FileNotFoundError:
+                    if (keep.signature_of(path) or [])[:2] != signature[:2]:  # or another node was first
+                        raise
+                restored = True
+                keep.discard(kept)
+                with contextlib.suppress(OSError):
+                    os.rmdir(os.path.dirname(kept))
+                files[path] = keep.signature_of(path) or signature
+        return displaced if restored else None
+
+    def set_aside(self, bad: Checkpoint, spared: Iterable[Checkpoint]) -> str | None:
+        """Move a bad checkpoint out of the script's sight, and return where to."""
+        needed = {path for good in spared for path in (*good.members, *good.companions)}
+        stamp = _stamp(bad.time)
+        if bad.folder and not any(keep.is_inside(path, bad.folder) for path in needed):
+            sources = [bad.folder]
+        else:
+            unchanged = [path for path, signature in bad.members.items() if self.locate(path, signature) == path]
+            sources = [path for path in unchanged if path not in needed]
+        moved = None
+        for source in filter(os.path.lexists, sources):
+            target = _destination(bad.folder or source, "skipped", stamp, source)
+            while os.path.lexists(target):
+                target += "+"
+            with contextlib.suppress(FileNotFoundError):  # another node was first
+                os.rename(source, target)
+                moved = target if len(sources) == 1 else os.path.dirname(target)
+        return moved
+
+    def point_at(self, good: Checkpoint, bad: Iterable[Checkpoint]) -> None:
+        """Make `latest`, `last_checkpoint` and links such as `latest.pth` name `good` in place of a bad one."""
+        name = os.path.basename(good.folder or good.file or good.path)
+        wrong = {os.path.basename(entry.folder or entry.file or entry.path) for entry in bad} - {name}
+        for pointer in _pointers(good.series_folder):
+            is_link = os.path.islink(pointer)
+            old = os.readlink(pointer) if is_link else _read_pointer(pointer)
+            new = old if old is None else _repointed(pointer, old, name, wrong, good.layout == "deepspeed")
+            if new is None or new == old:
+                continue
+            with contextlib.suppress(OSError):
+                os.link(pointer, _destination(pointer, "skipped", _stamp(time.time()), pointer), follow_symlinks=False)
+            draft = f"{pointer}.{os.urandom(4).hex()}"
+            if is_link:
+                os.symlink(new, draft)
+            else:
+                with open(draft, "w") as file:
+                    file.write(new)
+            os.replace(draft, pointer)
+
+    def clear_pointers(self, bad: Checkpoint) -> None:
+        """With nothing to name in its place, a pointer goes where its checkpoint went."""
+        name = os.path.basename(bad.folder or bad.file or bad.path)
+        for pointer in _pointers(bad.series_folder):
+            old = os.readlink(pointer) if os.path.islink(pointer) else _read_pointer(pointer)
+            if old is not None and os.path.basename(old.strip()) == name:
+                with contextlib.suppress(FileNotFoundError):
+                    os.rename(pointer, _destination(pointer, "skipped", _stamp(bad.time), pointer))
+
+    def preserve(self, checkpoints: Iterable[Checkpoint]) -> tuple[str | None, bool]:
+        """Copy what a restart is likely to overwrite. Returns a folder that holds it, and whether any is a link."""
+        import shutil
+
+        budget, linked, folder = _MOST_BYTES_COPIED, False, None
+        for checkpoint in checkpoints:
+            stamp = _stamp(max((entry[1] for entry in checkpoint.members.values()), default=0) / 1e9)
+            for path, signature in {**checkpoint.companions, **checkpoint.members}.items():
+                source = self.locate(path, signature)
+                if source is None:
+                    continue
+                target = _destination(checkpoint.folder or path, "preserved", stamp, path)
+                folder = folder or target[: target.rindex(f"/{stamp}/")]
+                if os.path.exists(target):
+                    linked |= os.path.samefile(source, target)
+                    continue
+                draft = f"{target}.{os.urandom(4).hex()}"
+                if (signature[0] > budget or not keep.has_room(target, 2 * signature[0])) and _link(source, draft):
+                    linked = True
+                else:
+                    budget -= signature[0]
+                    shutil.copy2(source, draft)
+                os.replace(draft, target)
+        return folder, linked
+
+    def _places(self, path: str) -> list[str]:
+        return ([self.preferred] if self.preferred else []) + keep.hiding_places(path)
+
+
+def _link(source: str, target: str) -> bool:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        return False
+    return True
+
+
+def _stamp(when: float) -> str:
+    return time.strftime("%Y%m%d-%H%M%S", time.gmtime(when)) + f".{int(when % 1 * 1000):03}"
+
+
+def _destination(unit: str, purpose: str, stamp: str, path: str) -> str:
+    """A place for `path`, which is `unit` or lies in it, under its own name and on its own file system."""
+    series = os.path.dirname(unit)
+    cwd = os.getcwd()
+    places = [os.path.join(os.path.dirname(series), keep.FOLDER_NAME), os.path.join(series, keep.FOLDER_NAME)]
+    # Beside the series' folder, since scripts list that one; but not outside the folder that the job runs in.
+    usable = not keep.is_inside(cwd, series) and keep.can_hide_in(places[0], series)
+    place = places[0] if usable and os.access(os.path.dirname(places[0]), os.W_OK) else places[1]
+    target = os.path.join(place, purpose, stamp, os.path.relpath(path, os.path.dirname(place)))
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    return target
+
+
+def _pointers(folder: str) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            return [
+                entry.path
+                for entry in entries
+                if entry.is_symlink() or (_POINTERS.fullmatch(entry.name) and entry.is_file())
+            ]
+    except OSError:
+        return []
+
+
+def _read_pointer(path: str) -> str | None:
+    try:
+        with open(path) as file:
+            text = file.read(4097)
+    except (OSError, ValueError):
+        return None
+    return text if len(text) <= 4096 and "\n" not in text.strip() else None
+
+
+def _repointed(pointer: str, old: str, name: str, wrong: set[str], insist: bool) -> str | None:
+    """With `insist`, a pointer that lags behind is corrected too: it is how that framework is told what to load."""
+    current = os.path.basename(old.strip())
+    if pointer.endswith("iteration.txt"):  # Megatron-LM's holds a number
+        number = names.natural_order(name)
+        return str(int(number[-1])) if number and current != str(int(number[-1])) else None
+    rank = re.search(r"\.rank_\d+$", pointer)
+    if rank:  # one pointer for each rank's file
+        name, current = (re.sub(r"\.rank_\d+", mark, text) for mark, text in ((rank[0], name), (".rank_0", current)))
+    if current and current not in wrong and not (insist and os.path.basename(pointer) == "latest"):
+        return None
+    if not current and os.path.basename(pointer) == "last_checkpoint":
+        return os.path.join(os.path.dirname(pointer), name)  # mmengine needs the whole path, and fvcore takes it
+    return os.path.join(os.path.dirname(old.strip()), name)

@@ -1,0 +1,98 @@
+"""What an attempt loaded, and the verdicts that follow from it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field, replace
+
+from rankwatch.model import Evidence, Verdict
+from rankwatch.probe.keep import is_inside
+from rankwatch.recover.checkpoints.handover import Handover
+from rankwatch.recover.checkpoints.record import Signature
+from rankwatch.text import shorten
+from rankwatch.watch.state import Event
+
+_DAMAGE = re.compile(
+    r"PytorchStreamReader|EOFError|UnpicklingError|BadZipFile|Errno 22|Errno 5\]|unexpected EOF|[Ii]nvalid magic"
+    r"|UnicodeDecodeError|CheckpointException"
+)
+_REFUSED_BY_TORCH = re.compile(r"Unsupported (global|class)")
+_MOST_LOADS = 64
+
+
+@dataclass
+class Loads:
+    read: str | None = None  # the checkpoint, of those that we expected
+    ignored: Event | None = None
+    optimizer: bool = False
+    loaded: dict[str, Signature | None] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+
+    def apply(self, event: Event) -> None:
+        if event["op"] == "optimizer_loaded":
+            self.optimizer = True
+        elif event["op"] == "loaded" and len(self.loaded) < _MOST_LOADS:
+            self.loaded[event["path"]] = event["signature"]
+            self.failed.pop(event["path"], None)
+        elif event["op"] == "unloadable" and len(self.failed) < _MOST_LOADS:
+            self.failed[event["path"]] = event["error"]
+
+    def damaged(self) -> dict[str, str]:
+        return {
+            path: shorten(error.splitlines()[0], 160)
+            for path, error in self.failed.items()
+            if _DAMAGE.search(error) and not _REFUSED_BY_TORCH.search(error)
+        }
+
+    def form_wanted(self, checkpoint: str) -> str | None:
+        """If the script was given a folder and tried it as a file, or the reverse."""
+        for path, error in self.failed.items():
+            if path == checkpoint and error.startswith("IsADirectoryError"):
+                return "file"
+            if is_inside(path, checkpoint) and error.startswith("NotADirectoryError"):
+                return "folder"
+        return None
+
+    def refused_by_torch(self) -> str | None:
+        return next((path for path, error in self.failed.items() if _REFUSED_BY_TORCH.search(error)), None)
+
+
+def not_resumed(shown: str, handover: Handover, what: str) -> Verdict:
+    words = " ".join(handover.edit["add"]) if handover.edit else ""
+    told = {
+        "resume_arg": f"It was given {words}, from --resume-arg.",
+        "option": f"It was given {words}, which looked like its option for that.",
+        "framework": "The path was passed to its framework's training call.",
+        "itself": "It has no resume option that rankwatch could find.",
+        "unchanged": "It had loaded that checkpoint the first time, with the same command.",
+    }[handover.way]
+    return Verdict(
+        "resume_failed",
+        summary=f"The restarted script did not load {shown}. It {what}, and was stopped with nothing overwritten.",
+        evidence=[Evidence(f"No process opened {shown}. {told}", "probe")],
+        advice=[
+            "Give the option that makes the script resume, for example --resume-arg '--resume {path}'. "
+            "If it has none, make it load the path in $RANKWATCH_CHECKPOINT.",
+            "If it does load the checkpoint, through native code or another program, set verify_resume: false.",
+        ],
+    )
+
+
+def as_corrupt(verdict: Verdict, shown: str, error: str) -> Verdict:
+    return replace(
+        verdict,
+        cause="checkpoint_corrupt",
+        summary=f"{shown} could not be loaded.",
+        confidence="high",
+        evidence=verdict.evidence if verdict.cause == "user_exception" else [Evidence(error, "probe")],
+        advice=["Resume from an earlier checkpoint, and check the disk that holds this one."],
+    )
+
+
+def as_refused(verdict: Verdict, shown: str) -> Verdict:
+    return replace(
+        verdict,
+        cause="resume_failed",
+        summary=f"The script cannot load its own checkpoint: {shown} holds objects that torch.load refuses by default.",
+        advice=["Pass weights_only=False to torch.load, or set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."],
+    )
