@@ -41,7 +41,8 @@ class ScriptedJob:
     def read(self, name):
         return json.loads((self.run_dir / name).read_text())
 
-    def begin(self, number=1, ranks=(0, 1), checkpoint=None):
+    def begin(self, number=1, ranks=(0, 1), checkpoint=None, step=0):
+        self.memory["checkpoints"] = {"base_step": step}
         self.attempt = AttemptState(number, Plan(checkpoint=checkpoint), self.now)
         self.feature.attempt_started()
         for rank in ranks:

@@ -52,16 +52,16 @@ def test_steps_and_series_go_on_from_the_checkpoint_after_a_requeue(scripted_job
     job = scripted_job(LiveStatus)
     job.begin()
     job.advance(2, 50)
-    job.event("checkpoint", path="out/40.pt", steps=40)
-    job.event("checkpoint", path="out/50.pt", steps=50)
+    job.event("checkpoint", path="out/40.pt", steps=40, global_step=40)
+    job.event("checkpoint", path="out/50.pt", steps=50, global_step=50)
     job.end(Attempt(Verdict("time_limit"), action="requeue"))
     job.finish("stopped")
     assert job.read("status.json")["requeued"]
 
     later = scripted_job(LiveStatus, host="node7")
-    later.begin(2, checkpoint="out/40.pt")
+    later.begin(2, checkpoint="out/40.pt", step=40)
     later.advance(2, 5)
-    later.event("checkpoint", path="out/45.pt", steps=5)
+    later.event("checkpoint", path="out/45.pt", steps=5, global_step=45)
     later.finish("succeeded")
     assert [rank["step"] for rank in later.read("status.json")["ranks"]] == [45, 45]
     assert later.read("status.json")["failures"] == {"time_limit": 1}
@@ -82,11 +82,12 @@ def test_a_new_run_in_an_old_folder_starts_afresh(scripted_job):
     assert job.read("status.json")["failures"] == {"hang": 1}
 
 
-def test_heartbeat_goes_on_while_the_loop_is_busy(scripted_job):
+def test_the_status_is_kept_fresh_while_no_tick_comes(scripted_job):
     job = scripted_job(LiveStatus)
     job.begin()
-    os.utime(job.run_dir / "status.json", (1, 1))
-    wait_until(lambda: (job.run_dir / "status.json").stat().st_mtime > 1, "a heartbeat")
+    before = job.read("status.json")["t"]
+    job.event(wait_until(lambda: job.emitted, "a reminder")[0])
+    assert job.read("status.json")["t"] > before
 
 
 @pytest.mark.parametrize(("gap", "steps", "expected"), [(1, 25, 25), (40, 1, 0.025)])
@@ -106,7 +107,7 @@ def test_a_month_stays_small_and_keeps_its_peak():
         series.add(Point(1.8e9 + 60 * minute, 1, by_index, dict.fromkeys(by_index, minute % 2 * 100), memory, 64 * GIB))
         series.add_checkpoint(Checkpoint(1.8e9 + 60 * minute, f"out/{minute}.pt", minute))
         if minute % 10 == 0:
-            assert series.begin_attempt(minute, f"out/{minute}.pt") == minute
+            series.begin_attempt(minute, minute)
     assert MOST_POINTS / 2 <= len(series.points) <= MOST_POINTS
     assert len(series.checkpoints) <= MOST_CHECKPOINTS and len(series.start_steps) <= MOST_ATTEMPTS
     assert len(json.dumps(series.to_json())) < 200_000

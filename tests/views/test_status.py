@@ -20,9 +20,9 @@ def node(scripted_job, index=0, ranks=2, stuck=1):
     numbers = range(index * ranks, (index + 1) * ranks)
     job.begin(1, numbers)
     if not index:
-        job.event("checkpoint", path="/scratch/work/epoch_5.pth", steps=1000)
+        job.event("checkpoint", path="/scratch/work/epoch_5.pth", steps=1000, global_step=1000)
     job.end(Attempt(Verdict("segfault", [0], "Rank 0 crashed."), action="restart", started=1.7e9, ended=1.7e9 + 9))
-    job.begin(2, numbers, checkpoint="/scratch/work/epoch_5.pth")
+    job.begin(2, numbers, checkpoint="/scratch/work/epoch_5.pth", step=0 if index else 1000)
     for steps in (100, 200):
         job.advance(2, steps)
     job.now += 60

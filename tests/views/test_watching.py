@@ -6,11 +6,13 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from harness import BIN, Run, environment, run, wait_until
+from rankwatch.report import liveness
 from rankwatch.report.status import read_status
 
 STEPPER = Path(__file__).with_name("stepper.py")
@@ -74,6 +76,8 @@ def test_a_run_that_recovers_is_seen_in_every_view(tmp_path):
             assert watch.stdout.rpartition("run: ")[2].startswith("succeeded, attempt 2")
         job.assert_nothing_left()
 
+    status = read_status(job.run_dir)
+    assert status["resumed_from"] and status["ranks"][0]["step"] == int(job.stdout)
     messages = [json.loads(line) for line in (tmp_path / "heard").read_text().splitlines()]
     events = [(message["event"], message["cause"]) for message in messages]
     assert events == [("failure", "killed"), ("recovery", "killed"), ("finish", "none")]
@@ -106,6 +110,21 @@ def test_a_killed_supervisor_is_shown_dead_and_takes_its_receiver_along(tmp_path
         job.assert_nothing_left()
     shown = rankwatch("status", job.run_dir, "--watch")
     assert shown.returncode == 0 and shown.stdout.startswith("run: supervisor dead, attempt 2")
+
+
+def test_from_a_login_node_with_another_clock_a_quiet_script_is_running(tmp_path, monkeypatch):
+    clock = time.time
+    monkeypatch.setattr(liveness.time, "time", lambda: clock() + 3 * 3600)
+    monkeypatch.setattr(liveness.socket, "gethostname", lambda: "login")
+    monkeypatch.setattr(liveness, "_pid_space", lambda: "another boot")
+    (tmp_path / "job.sh").write_text("sleep 600\n")
+    with Run(tmp_path, "--", "bash", "job.sh") as job:
+        job.wait_for(lambda: job.events("run_started"), "the start")
+        for _ in range(2):  # the first change may still be the start's
+            assert liveness.supervisor_state(job.run_dir, patience=120) == "running"
+        job.process.kill()
+        job.wait()
+        assert liveness.supervisor_state(job.run_dir, patience=0.5) == "dead"
 
 
 def test_a_script_of_two_stages_finishes_once(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import time
 from collections import Counter, deque
@@ -39,14 +38,15 @@ class LiveStatus(Feature):
         self._history: Json = {}
         self._findings: list[Json] = []
         self._status_due = self._series_due = self._report_due = 0.0
-        self._heartbeat = _Heartbeat(job)
+        self._refresher = _Refresher(job)
 
     def attempt_started(self) -> None:
         attempt = self.job.attempt
         if not self._history:
             self._take_over(continued=attempt.number > 1)
         self._state = "starting"
-        self._start_step = self._series.begin_attempt(attempt.number, attempt.plan.checkpoint)
+        self._start_step = self.job.memory.get("checkpoints", {}).get("base_step", 0) if attempt.plan.checkpoint else 0
+        self._series.begin_attempt(attempt.number, self._start_step)
         self._rates = {}
         self._read_report(time.monotonic())
         self._write_status(time.monotonic())
@@ -71,15 +71,14 @@ class LiveStatus(Feature):
                     self._rates[event["rank"]] = StepRate()
                 self._rates[event["rank"]].add(event["at"], event["progress"]["steps"])
         elif kind == "checkpoint":
-            step = None if event.get("steps") is None else self._start_step + event["steps"]
-            self._series.add_checkpoint(Checkpoint(round(event["t"], 2), str(event["path"]), step))
+            self._series.add_checkpoint(Checkpoint(round(event["t"], 2), event["path"], event.get("global_step")))
         elif kind in ("fault", "stop_requested"):
             self._state = "stopping"
             self._write_status(event["at"])
         elif kind in ("suspended", "continued"):
             self._suspended = kind == "suspended"
             self._write_status(event["at"])
-        elif kind == "heartbeat_sample" and self._state != "ended":
+        elif kind == "refresh_sample" and self._state != "ended":
             self._write_status(event["at"])
 
     def tick(self, now: float) -> None:
@@ -98,13 +97,13 @@ class LiveStatus(Feature):
         self._write_all()
 
     def finished(self) -> None:
-        self._heartbeat.loop_is_running = False
+        self._refresher.loop_is_running = False
 
     def close(self) -> None:
         if self.job.report().outcome != "running":  # else the script's next stage takes over
             self._state = "ended"
             self._write_all()
-        self._heartbeat.stop()
+        self._refresher.stop()
 
     def _write_all(self) -> None:
         now = time.monotonic()
@@ -190,7 +189,7 @@ class LiveStatus(Feature):
             "findings": self._findings,
         }
         self.job.write_file(STATUS_FILE, status)
-        self._heartbeat.publish(status)
+        self._refresher.publish(status)
 
     def _progress(self, number: int, rank: Process, now: float) -> Json:
         rate = self._rates.get(number) if rank.alive else None
@@ -242,8 +241,8 @@ class StepRate:
         return float(f"{(last - first) / (ended - began):.4g}")
 
 
-class _Heartbeat:
-    """Shows that the supervisor lives while no tick comes, as between attempts, and writes the Prometheus file."""
+class _Refresher:
+    """Asks for a new status while no tick comes, as between attempts, and writes the Prometheus file."""
 
     def __init__(self, job: Job) -> None:
         self.loop_is_running = True
@@ -253,7 +252,7 @@ class _Heartbeat:
         self._metrics_due = 0.0
         self._warned = False
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="rankwatch-heartbeat", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="status", daemon=True)
         self._thread.start()
 
     def publish(self, status: Json) -> None:
@@ -265,11 +264,8 @@ class _Heartbeat:
 
     def _run(self) -> None:
         while not self._stopped.wait(HEARTBEAT):
-            if time.monotonic() - self._published > HEARTBEAT + 0.5:
-                with contextlib.suppress(OSError):
-                    os.utime(self._job.run_dir / STATUS_FILE)
-                if self._status and self.loop_is_running:
-                    self._job.emit("heartbeat_sample")
+            if self._status and self.loop_is_running and time.monotonic() - self._published > HEARTBEAT + 0.5:
+                self._job.emit("refresh_sample")
             if time.monotonic() >= self._metrics_due:
                 self._metrics_due = time.monotonic() + _METRICS_INTERVAL
                 self._write_metrics()

@@ -14,7 +14,7 @@ from rankwatch.model import Json
 from rankwatch.report.node_files import STATUS_FILE
 from rankwatch.report.run_folder import JOURNAL, read_json
 
-HEARTBEAT = 2.0  # a live supervisor replaces or touches its status file this often
+HEARTBEAT = 2.0  # a live supervisor writes its status file or touches its journal this often
 PATIENCE = 8.0  # how long another host waits to see that happen
 
 _FRESH = 10.0

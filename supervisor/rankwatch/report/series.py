@@ -73,22 +73,17 @@ class Series:
         self.checkpoint_count += 1
         self.checkpoints.append(checkpoint)
         if len(self.checkpoints) > MOST_CHECKPOINTS:
-            # The newest all stay, because a restart looks up the step of the one that it resumes from.
-            older, newest = self.checkpoints[:-20], self.checkpoints[-20:]
-            span = max(saved.t for saved in older) - min(saved.t for saved in older)
-            spacing = 2 ** int(span / (MOST_CHECKPOINTS - 50)).bit_length()
-            self.checkpoints = [*{saved.t // spacing: saved for saved in older}.values(), *newest]
+            times = [saved.t for saved in self.checkpoints]
+            # A power of two, so that each thinning keeps a part of what the one before it kept.
+            spacing = 2 ** int((max(times) - min(times)) / (MOST_CHECKPOINTS - 50)).bit_length()
+            self.checkpoints = [*{saved.t // spacing: saved for saved in self.checkpoints[:-1]}.values(), checkpoint]
 
-    def begin_attempt(self, number: int, resumed_from: str | None) -> int:
-        """Returns the step that it starts from: 0 unless its checkpoint was seen being saved."""
-        steps = (saved.step for saved in reversed(self.checkpoints) if saved.path == resumed_from)
-        start = next(steps, None) or 0
-        if start:
-            self.start_steps[number] = start
+    def begin_attempt(self, number: int, start_step: int) -> None:
+        if start_step:
+            self.start_steps[number] = start_step
         if len(self.start_steps) > MOST_ATTEMPTS:
             plotted = {number, *(point.attempt for point in self.points)}
             del self.start_steps[next(attempt for attempt in self.start_steps if attempt not in plotted)]
-        return start
 
     def to_json(self) -> Json:
         return {
