@@ -336,6 +336,8 @@ class Resume(Feature):
             self._choice, self._handover = choice, handover
             others = [] if handover.exact else self._catalog.ranked()[:4]
             plan.checkpoint, plan.arguments = chosen.path, handover.edit
+            if handover.edit and self._script.of_several:
+                plan.arguments = {**handover.edit, "script": self._script.of_several}
             plan.advanced = is_further(chosen, self._memory["furthest"], bool(self.job.attempt.steps))
             plan.probe["resume"] = {
                 **probe_plan(chosen, [entry for entry in others if entry.path != chosen.path], handover),

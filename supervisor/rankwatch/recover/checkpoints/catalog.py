@@ -51,7 +51,8 @@ class Catalog:
                 checkpoint.step = burst.step or burst.steps + (0 if resets else base_step)
             if not checkpoint.declared:
                 checkpoint.problem = checkpoint.problem or self._find_gap(checkpoint, burst)
-            if checkpoint.closed and not (checkpoint.problem or (burst.superseded and checkpoint.family in self.shapes)):
+            partly_seen = burst.superseded and checkpoint.family in self.shapes
+            if checkpoint.closed and not (checkpoint.problem or partly_seen):
                 self._learn_shape(checkpoint)
         self._add(found)
         return found

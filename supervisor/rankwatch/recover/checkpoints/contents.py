@@ -139,7 +139,7 @@ def _refers_to_storage(pickle: bytes, number: int) -> bool:
 
 
 def _after_string(pickle: bytes, text: str) -> list[int]:
-    ends = []
+    ends: list[int] = []
     for length in (b"X" + struct.pack("<I", len(text)), b"\x8c" + bytes([len(text)])):
         needle = length + text.encode()
         start = pickle.find(needle)

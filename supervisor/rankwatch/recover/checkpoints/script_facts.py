@@ -23,7 +23,10 @@ class ScriptFacts:
     @property
     def of_several(self) -> str | None:
         """Which program is the training script, where the command runs others too."""
-        return self._known.get("name") if self._job.command.kind in ("script", "tasks") else None
+        if self._job.command.kind not in ("script", "tasks"):
+            return None
+        name: str | None = self._known.get("name") or self._known.get("parsers", [{}])[-1].get("script")
+        return name
 
     def on_options(self, event: Event) -> None:
         if self._job.attempt.plan.arguments is not None:
