@@ -4,10 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from rankwatch.cluster.slurm_formats import JobStatus, expand_counts, expand_hosts, parse_job, parse_warning
+from rankwatch.cluster.slurm_formats import (
+    JobStatus,
+    WarningSignal,
+    expand_counts,
+    expand_hosts,
+    parse_job,
+    parse_warning,
+)
 from rankwatch.errors import RankwatchError
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's shell and adopted ssh logins have ids from here on
@@ -141,7 +149,7 @@ class Slurm:
             raise SlurmError("scontrol did not show KillWait")
         return float(found[1])
 
-    def warning(self) -> tuple[str, int] | None:
+    def warning(self) -> WarningSignal | None:
         """The job script's `--signal`. SLURM does not show one that was given on sbatch's command line."""
         if self._env.get("SBATCH_SIGNAL"):
             return parse_warning(f"#SBATCH --signal={self._env['SBATCH_SIGNAL']}")
@@ -165,7 +173,6 @@ class Slurm:
         self._run("scontrol", "update", f"JobId={self.job_name}", f"ExcNodeList={','.join(nodes)}")
 
     def _run(self, *argv: str, wait: float = _DEADLINE) -> str:
-        import signal
         import subprocess
 
         # The user's SQUEUE_* and SINFO_* would filter or reshape the answers.

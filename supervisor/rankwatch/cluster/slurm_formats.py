@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from dataclasses import dataclass
 
 _MOST_HOSTS = 100_000
@@ -96,10 +97,22 @@ def parse_duration(text: str) -> float | None:
     return float(sum(int(part or 0) * unit for part, unit in zip(match.groups(), (86400, 3600, 60, 1))))
 
 
-def parse_warning(batch_script: str) -> tuple[str, int] | None:
-    """The signal that a job script asks for before its time limit, as "TERM" or "15", and how many seconds before."""
-    asked = re.findall(r"^#SBATCH[^#\n]*--signal[= ]+[\"']?(?:[BR]+:)?(?:SIG)?(\w+)(?:@(\d{1,9}))?", batch_script, re.M)
-    return (asked[-1][0].upper(), int(asked[-1][1] or 60)) if asked else None
+@dataclass(frozen=True)
+class WarningSignal:
+    """sbatch's `--signal`. SLURM sends it up to a minute early."""
+
+    signal: int
+    seconds: int  # before the time limit
+    batch_only: bool  # to the job script's shell, and not to what srun starts
+
+
+def parse_warning(batch_script: str) -> WarningSignal | None:
+    asked = re.findall(r"^#SBATCH[^#\n]*--signal[= ]+[\"']?(?:([BR]+):)?(\w{1,12})(?:@(\d{1,9}))?", batch_script, re.M)
+    if not asked:
+        return None
+    flags, name, seconds = asked[-1]
+    number = int(name) if name.isdecimal() else getattr(signal, "SIG" + name.upper().removeprefix("SIG"), None)
+    return WarningSignal(int(number), int(seconds or 60), "B" in flags) if number else None
 
 
 def _number(text: str | None) -> int | None:

@@ -1,0 +1,70 @@
+"""Put the job back in the queue: once for the whole job, and not on top of anyone else's requeue."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankwatch.cluster import slurm_policy
+from rankwatch.cluster.slurm import Slurm, SlurmError
+from rankwatch.feature import Job
+from rankwatch.model import Finding
+
+_FLUSH_WAIT = 5.0
+_PAUSES = (1.0, 2.0, 4.0, 8.0)
+
+
+@dataclass
+class Requeue:
+    slurm: Slurm
+    avoid: Sequence[str]  # nodes
+    leads: bool
+
+    def carry_out(self, job: Job) -> None:
+        if not self.leads:
+            self._wait_for_lead()
+            return
+        job.flush(_FLUSH_WAIT)  # SLURM drops a requeued job's output
+        name = self.slurm.job_name
+        for pause in (*_PAUSES, None):
+            try:
+                excluded = self._requeue_once(job)
+                break
+            except SlurmError as error:
+                if pause is None:
+                    self._complain(job, f"Job {name} was not requeued: {error}.", "Submit it again.")
+                    return
+                time.sleep(pause)
+        # Names may have come from other nodes, so only the allocation's own count.
+        avoid = [node for node in self.slurm.job_nodes if node in self.avoid]
+        if excluded is not None and avoid:
+            nodes = list(dict.fromkeys([*excluded, *avoid]))
+            try:
+                self.slurm.exclude(nodes)
+            except SlurmError as error:
+                advice = f"While it is pending: scontrol update JobId={name} ExcNodeList={','.join(nodes)}"
+                self._complain(job, f"Job {name} may run on {', '.join(avoid)} again: {error}.", advice)
+
+    def _requeue_once(self, job: Job) -> Sequence[str] | None:
+        """The nodes that the job already avoids, or None if it must not be requeued."""
+        status = self.slurm.status()
+        if status.restarts <= self.slurm.restart_count:
+            # scontrol would also bring back a job that was cancelled a moment ago.
+            if objection := slurm_policy.objection(status):
+                self._complain(job, f"Job {self.slurm.job_name} was not requeued: {objection}.")
+                return None
+            self.slurm.requeue()
+        return status.excluded_nodes
+
+    def _wait_for_lead(self) -> None:
+        """Under --kill-on-bad-exit, leaving first would kill the supervisor that is about to requeue."""
+        for pause in _PAUSES:
+            time.sleep(pause)
+            with contextlib.suppress(SlurmError):
+                if not self.slurm.status().running:
+                    return
+
+    def _complain(self, job: Job, summary: str, *advice: str) -> None:
+        job.warn(Finding("requeue_failed", [], summary, list(advice)))
