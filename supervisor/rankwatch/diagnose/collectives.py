@@ -101,8 +101,10 @@ def _roots(graph: WaitGraph) -> list[int]:
     unsure = any(not wait.recorded or wait.late is None for wait in graph.waits)
     if unsure and not roots and late.isdisjoint(graph.unheard):
         roots = {view.rank for view in graph.free}
-        if not roots and not graph.unheard and any(wait.op in POINT_TO_POINT for wait in graph.waits):
+        if not roots and not graph.unheard and any(wait.op in ("send", "recv") for wait in graph.waits):
             roots = {rank for rank, view in graph.views.items() if not view.live}
+    if graph.waits and not roots:  # one that was stopped after it had arrived holds the collective up all the same
+        roots = {rank for rank, view in graph.views.items() if view.state == "stopped"}
     # A rank that polls an operation of its own is waiting too.
     polling = {wait.rank for wait in graph.waits if graph.views[wait.rank].idle >= _SETTLED}
     return sorted(roots - polling)
@@ -120,7 +122,7 @@ class _WaitFinder:
     def waits_of(self, view: RankView) -> list[Wait]:
         if view.joining is not None:
             return [self._joining(view, view.joining)]
-        shared = {key: group for key, group in view.groups.items() if len(members_of(group["members"])) > 1}
+        shared = {key: group for key, group in view.open_groups.items() if len(members_of(group["members"])) > 1}
         recorded = [self._recorded(view, key, group) for key, group in shared.items() if group.get("pending")]
         if recorded or not shared or view.still < _SETTLED:
             return recorded
@@ -130,7 +132,9 @@ class _WaitFinder:
     def _joining(self, view: RankView, joining: Json) -> Wait:
         first = "address" in joining
         if ("joining", first) not in self._answers:
-            arrived = {r for r, other in self._views.items() if other.joining is not None or (first and other.groups)}
+            arrived = {
+                r for r, other in self._views.items() if other.joining is not None or (first and other.open_groups)
+            }
             self._answers["joining", first] = frozenset(range(self._world_size)) - arrived
         op = "init_process_group" if first else "new_group"
         wait = Wait(view.rank, op, view.still, late=self._answers["joining", first], recorded=False)
@@ -160,7 +164,7 @@ class _WaitFinder:
             candidates = ahead or list(groups)
         else:  # NCCL returns at once, and the rank blocks wherever it next needs the GPU
             candidates = [key for key in ahead if key in unrecorded and groups[key]["backend"] == "nccl"]
-        if not candidates or ((not op or op in MAYBE_COLLECTIVE) and view.idle < _SETTLED):
+        if not candidates or (op in MAYBE_COLLECTIVE and view.idle < _SETTLED):
             return None
         # Where the group is a guess, the longest deadline is the one that cannot end the job too soon.
         suspects = list(groups) if op in POINT_TO_POINT else candidates
@@ -235,17 +239,16 @@ def recorded_mismatch(graph: WaitGraph, settled: float) -> Mismatch | None:
 def past_mismatch(views: Iterable[RankView]) -> Mismatch | None:
     """A mismatch that NCCL did not notice, after which the ranks ran on with garbage."""
     histories: dict[str, dict[int, Json]] = defaultdict(dict)
-    sizes = {}
     for view in views:
         for key, group in view.groups.items():
             if group.get("history"):
                 histories[key][view.rank] = group["history"]
-                sizes[key] = len(members_of(group["members"]))
-    for key, by_rank in histories.items():
+    for by_rank in histories.values():
         for number in _differences(list(by_rank.values())):
             entered = {rank: found for rank, history in by_rank.items() if (found := _entry(history, number))}
             if camps := disagreement(entered):
-                return Mismatch(number, camps, sizes[key], ran_on=True)
+                # No stall brings in the other nodes' histories, so the majority is that of the ranks seen.
+                return Mismatch(number, camps, len(entered), ran_on=True)
     return None
 
 
@@ -293,7 +296,7 @@ def deadlock(graph: WaitGraph, settled: float) -> Mismatch | None:
         if not all(wait.late for wait in graph.waits):
             return None
         entered = {wait.rank: (wait.op, f"on {_group_name(wait)}") for wait in waits}
-    elif len({key for wait in waits for key in graph.views[wait.rank].groups}) == 1:
+    elif len({key for wait in waits for key in graph.views[wait.rank].open_groups}) == 1:
         # Without a recorder only the calls' names are known, and DDP's own could be any collective.
         own = {wait.rank: wait.op for wait in waits if wait.op not in (*MAYBE_COLLECTIVE, "a collective")}
         ddp = "all_reduce" if "all_reduce" in own.values() else "DDP's own collective"

@@ -48,7 +48,6 @@ def after_timeout(stall: WaitGraph) -> Verdict:
     verdict = words.timed_out(stall, wait, working, " and timed out")
     if not working and wait.seconds < _TOO_SHORT_TO_TELL:
         verdict.details.pop("late_rank_working", None)
-        del verdict.details["waited_s"]
     return verdict
 
 

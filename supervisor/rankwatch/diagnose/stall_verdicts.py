@@ -204,6 +204,8 @@ def mismatched(graph: WaitGraph, mismatch: Mismatch) -> Verdict:
         verdict.notes.append(
             "NCCL did not notice, and the ranks ran on: what they computed since is not to be trusted."
         )
+    if graph.unheard:
+        verdict.confidence = "medium"
     if not verdict.ranks:
         verdict.notes.append("No side is a majority, so no rank is blamed.")
     _explain_uneven(verdict, graph)
@@ -219,10 +221,10 @@ def timed_out(graph: WaitGraph, wait: Wait, working: bool, reason: str = "") -> 
         example = (min if working else max)((graph.views[rank] for rank in ranks), key=lambda view: view.idle)
         summary += f"{'was' if len(ranks) == 1 else f'rank {example.rank} was'} {doing(example, working)}."
     verdict = _verdict("collective_timeout", graph, ranks, summary, "working" if working else "stuck")
-    verdict.details.update(timeout_s=wait.timeout, waited_s=wait.seconds, group=wait.group)
-    if ranks:
+    verdict.details.update(timeout_s=wait.timeout, group=wait.group)
+    if ranks or not graph.unheard:
         verdict.details["late_rank_working"] = working
-    else:
+    if not ranks:
         verdict.confidence = "medium"
     if working:
         verdict.advice.append("Give the collective a longer timeout, or share that work among all ranks.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from rankwatch.model import Frame, Json, frames_from_rows
+from rankwatch.model import Json
 
 Rows = list[list[Any]]  # [file, line, function, code], outermost first
 
@@ -30,7 +30,7 @@ class RankView:
     hold: str = ""  # why it must not be ended now: "saving", "output" or "pause"
     stack: Rows = field(default_factory=list)  # only while it is quiet
     # By a key that all members share: backend, members, count (collectives entered), timeout, extended, and at times
-    # pending (the flight recorder's unfinished {number, op, sizes}), history and timed_out.
+    # pending (the flight recorder's unfinished {number, op, sizes}), history, timed_out and destroyed.
     groups: dict[str, Json] = field(default_factory=dict)
     joining: Json | None = None  # while it makes a group: timeout, extended, and for the first group its address
     loading: bool = False  # waiting for its DataLoader
@@ -41,8 +41,8 @@ class RankView:
         return self.state not in ("exited", "failed")
 
     @property
-    def frames(self) -> list[Frame]:
-        return frames_from_rows(self.stack)
+    def open_groups(self) -> dict[str, Json]:
+        return {key: group for key, group in self.groups.items() if not group.get("destroyed")}
 
     def to_json(self) -> Json:
         return dict(vars(self))

@@ -11,6 +11,7 @@ from rankwatch.diagnose.collectives import Wait, WaitGraph, deadlock, past_misma
 from rankwatch.diagnose.stall_stacks import is_importing, is_leaving, place
 from rankwatch.diagnose.stall_views import RankView
 from rankwatch.model import Finding, Verdict
+from rankwatch.settings import Settings
 from rankwatch.text import duration, name_ranks
 
 SETTLED = 4.0  # seconds for which something that cannot end by itself must have been so
@@ -27,7 +28,7 @@ _LONE_AUTO = 1800.0
 class Limits:
     hang_timeout: float | str = "auto"  # or "off"
     startup_timeout: float | str = "off"
-    max_pause: float = 14400.0
+    max_pause: float = Settings.max_pause
     longest_pause: float = 0.0  # that the job came back from
     unsaved_work: float = 0.0  # seconds of progress since the last checkpoint
     hangs: Mapping[str, int] = field(default_factory=dict)  # how many attempts each place has ended
@@ -44,6 +45,10 @@ class Limits:
             seconds = _LONE_AUTO
         longer = seconds * float(_RETURN_FACTOR ** min(self.hangs.get(where, 0), 16))
         return max(seconds, min(longer, own_timeout or self.max_pause))
+
+    def longest_wait(self, own_timeout: float | None) -> float:
+        """A max_pause that the user did not choose never cuts the script's own timeout short."""
+        return max(self.max_pause, own_timeout or 0) if self.max_pause == Settings.max_pause else self.max_pause
 
     def notice_after(self, at_most: float) -> float:
         return at_most if isinstance(self.hang_timeout, str) else min(at_most, max(self.hang_timeout, 10.0))
@@ -108,9 +113,12 @@ class _Judge:
     def run(self) -> None:
         if any(view.state == "failed" for view in self.views):
             return  # that failure is the cause, and has its own verdict
-        for rule in (self._leave_alone, self._hopeless, self._deadline, self._starting, self._waiting, self._alone):
-            if rule():
-                break
+        if self._leave_alone():
+            return
+        if not self._hopeless() and not any(view.hold == "pause" for view in self.views):
+            for rule in (self._deadline, self._starting, self._waiting, self._alone):
+                if rule():
+                    break
         # A save may finish first, and whoever reads the output may come back.
         if any(view.hold in ("saving", "output") and view.state == "running" for view in self.free):
             self.judgement.verdict = None
@@ -145,7 +153,7 @@ class _Judge:
         if mismatch:
             # Views that are still to come may show which side is the minority.
             unseen = mismatch.group_size > sum(map(len, mismatch.camps.values()))
-            if unseen and not mismatch.culprits and not mismatch.ran_on and self.waited < 2 * SETTLED:
+            if unseen and not mismatch.culprits and self.waited < 2 * SETTLED:
                 return True
             return self._end(words.mismatched(graph, mismatch))
         if self.waited < SETTLED:
@@ -200,8 +208,7 @@ class _Judge:
         graph, limits = self.graph, self.limits
         seconds = max(view.quiet for view in self.views if view.live)
         meeting = any(wait.op == "init_process_group" for wait in graph.waits)
-        paused = any(view.hold for view in self.views)
-        if not isinstance(limits.startup_timeout, str) and seconds >= limits.startup_timeout and not paused:
+        if not isinstance(limits.startup_timeout, str) and seconds >= limits.startup_timeout:
             return self._end(words.never_met(graph) if meeting else words.never_started(graph, seconds))
         if meeting:
             if self.waited >= limits.notice_after(_NOTICE_AFTER / 2):
@@ -212,7 +219,7 @@ class _Judge:
         if overdue or seconds >= _NOTICE_AFTER:
             lines = "\n".join(words.whereabouts(graph))
             importing = any(is_importing(view.stack) for view in self.views)
-            if (overdue or seconds >= _NO_SIGNAL_AFTER) and not (graph.waits or importing or paused):
+            if (overdue or seconds >= _NO_SIGNAL_AFTER) and not (graph.waits or importing):
                 self.judgement.notice = no_signal(seconds, lines)
             else:
                 self._tell(f"starting {_stage(seconds)}", f"No progress yet, after {duration(seconds)}.\n{lines}")
@@ -223,14 +230,11 @@ class _Judge:
         if not graph.waits:
             return False
         longest = graph.waits[0]
-        if self.waited >= max(self.limits.max_pause, longest.timeout or 0):
-            if not any(view.hold == "pause" for view in self.views):
-                reason = ", the most that max_pause allows"
-                verdict = words.timed_out(graph, longest, any(map(is_working, self.roots)), reason)
-                verdict.details["max_pause_reached"] = True
-                verdict.advice[:] = ["If that work does take this long, raise max_pause."]
-                return self._end(verdict)
-            return True
+        if self.waited >= self.limits.longest_wait(longest.timeout):
+            verdict = words.timed_out(graph, longest, late_rank_works(graph, longest), ", all that max_pause allows")
+            verdict.details["max_pause_reached"] = True
+            verdict.advice[:] = ["If a wait this long is intended, raise max_pause."]
+            return self._end(verdict)
         # An idle rank may be waiting, outside any collective, for one that works.
         witnesses = self.free if self.roots else [view for view in self.views if view.live]
         idle = min([self.waited, *(0.0 if view.hold else view.idle for view in witnesses)])

@@ -6,9 +6,8 @@ is the share of the time that it costs them.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
 
 from rankwatch.model import Finding
 from rankwatch.text import duration
@@ -25,6 +24,7 @@ class Reading:
     steps: int
     counts: Mapping[str, int]  # by group
     data_wait: float  # seconds spent waiting for batches so far
+    blocked: bool = False  # it was seen to wait in a collective
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ def _find(samples: Sequence[Sample], least_share: float) -> Finding | None:
     rank = max(shares, key=lambda rank: shares[rank])
     others = [other for other in shares if other != rank]
     steps = last[rank].steps - first[rank].steps
-    share = shares[rank] - median(shares[other] for other in others)
-    if share < least_share or steps < _FEWEST_STEPS or _counts_differ_honestly(samples, rank, steps):
+    share = shares[rank] - _median(shares[other] for other in others)
+    if share < least_share or steps < _FEWEST_STEPS or not _is_confirmed(samples, rank, share):
         return None
     seconds = last[rank].at - first[rank].at
     waited = {other: (last[other].data_wait - first[other].data_wait) / seconds for other in shares}
-    loading = waited[rank] - median(waited[other] for other in others)
+    loading = waited[rank] - _median(waited[other] for other in others)
     in_loader = loading >= share / 2
     share = min(loading, 1.0) if in_loader else share  # that one is measured, not sampled
     summary = (
@@ -82,18 +82,19 @@ def _find(samples: Sequence[Sample], least_share: float) -> Finding | None:
     return Finding("straggler", [rank], summary, [advice])
 
 
-def _counts_differ_honestly(samples: Sequence[Sample], rank: int, steps: int) -> bool:
-    """gloo also counts sends and receives. Then a rank never draws level, or falls ever further behind."""
-    for key, last in samples[-1].readings[rank].counts.items():
-        per_step = (last - samples[0].readings[rank].counts.get(key, 0)) / steps
-        gaps = [
-            max(reading.counts.get(key, 0) for reading in taken.readings.values())
-            - taken.readings[rank].counts.get(key, 0)
-            for taken in samples
-        ]
-        if min(gaps) > max(per_step, 0) or (min(gaps) > 0 and len(samples) < _ENOUGH[1][0]):
-            return True
-    return False
+def _is_confirmed(samples: Sequence[Sample], rank: int, share: float) -> bool:
+    """gloo also counts sends and receives, so a rank that never draws level may not be waited for at all."""
+    if any(len({tuple(reading.counts.items()) for reading in taken.readings.values()}) == 1 for taken in samples):
+        return True
+    blocked = {
+        other: sum(taken.readings[other].blocked for taken in samples) / len(samples) for other in samples[-1].readings
+    }
+    return _median(blocked[other] for other in blocked if other != rank) - blocked[rank] >= share / 2
+
+
+def _median(values: Iterable[float]) -> float:
+    ordered = sorted(values)  # `statistics` takes a megabyte to import
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
 
 
 def _brief(seconds: float) -> str:

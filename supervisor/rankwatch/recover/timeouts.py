@@ -16,8 +16,8 @@ _FACTOR = 4
 
 def longer_timeout(details: Json, current: float, max_pause: float) -> float | None:
     """The next attempt's timeout in seconds, or None if a longer one would not help."""
-    was_watched = "waited_s" in details
-    if not details.get("late_rank_working", not was_watched) or details.get("max_pause_reached"):
+    # Where the late rank was not seen, it gets the benefit of the doubt.
+    if details.get("late_rank_working") is False or details.get("max_pause_reached"):
         return None
     fired = max(details.get("timeout_s") or 0, current)
     longer = min(math.ceil(fired * _FACTOR), math.ceil(max_pause))

@@ -14,7 +14,7 @@ from rankwatch.watch.state import Event, Process
 _SILENT_AFTER = 2.5  # seconds without a pulse: the GIL is held, or the process is stopped or starved
 _NETWORK_BYTES = 2048  # a second; stores and loggers exchange less
 _STACK_INTERVAL = 3.0
-_BUSY_STACK_INTERVAL = 30.0
+_SILENT_STACK_INTERVAL = 15.0
 _HISTORY_KEPT = 10.0
 
 
@@ -79,6 +79,11 @@ class RankTracker:
     def _worked(self, sign: str, clock: float) -> None:
         self._work, self._work_at = sign, clock
 
+    def continued(self, clock: float) -> None:
+        """Time spent suspended says nothing of whether the rank is stuck."""
+        self._pulse_at = self._ran_at = clock
+        self._worked("just continued", clock)
+
     def view(self, now: float, clock: float) -> RankView:
         process, pulse = self.process, self._pulse
         silent = clock - self._pulse_at >= _SILENT_AFTER
@@ -104,7 +109,7 @@ class RankTracker:
             work=self._work,
             hold=hold,
             stack=[] if silent and not self._dumped else stall_stacks.trimmed(self._stack),
-            groups={key: self._group_view(key, clock) for key in self.groups if key in self._counts},
+            groups={key: self._group_view(key, clock, silent) for key in self.groups if key in self._counts},
             joining=None if silent else pulse.get("quiet", {}).get("joining"),
             loading=(pulse.get("data") or {}).get("waiting") is not None,
             worker=self._worker,
@@ -125,17 +130,18 @@ class RankTracker:
 
     def _enter(self, state: str, clock: float) -> None:
         if state != self._state:
-            if state == "running":  # time spent stopped says nothing of whether it is stuck
-                self._pulse_at = self._ran_at = clock
-                self._worked("continued", clock)
+            if state == "running":
+                self._progress_at = min(clock, self._progress_at + clock - self._state_at)
+                self.continued(clock)
             elif state == "stopped":
                 self._stack = []  # from before it stopped, and it can give no other
             self._state, self._state_at = state, clock
 
     def _look_for_work(self, now: float, clock: float, silent: bool) -> None:
         if silent:
-            busy = clock - self._work_at < _SILENT_AFTER and self._dumped
-            stack = self._ask(self.process.pid, clock, _BUSY_STACK_INTERVAL if busy else _STACK_INTERVAL)
+            # With the GIL held the stack cannot change, and a process stuck in the kernel does not answer.
+            asked = self._asked_at.get(self.process.pid, -1.0) > self._pulse_at
+            stack = self._ask(self.process.pid, clock, _SILENT_STACK_INTERVAL if asked else 0)
             if stack and self._dumped:
                 self._see(stack, clock)
             elif stack:  # it came here when its pulse stopped, not just now
@@ -180,11 +186,13 @@ class RankTracker:
             return "saving"
         return ""
 
-    def _group_view(self, key: str, clock: float) -> Json:
+    def _group_view(self, key: str, clock: float, silent: bool) -> Json:
         announced = self.groups[key]
         group = {name: announced.get(name) for name in ("backend", "members", "timeout", "extended")}
         group["count"] = self._counts[key]
-        if key in self._pulse.get("pending", {}):
+        if key not in self._pulse.get("groups", ()):
+            group["destroyed"] = True
+        if key in self._pulse.get("pending", {}) and not silent:
             group["pending"] = self._pulse["pending"][key]
         if key in self._pulse.get("timed_out", ()):
             group["timed_out"] = True

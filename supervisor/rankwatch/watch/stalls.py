@@ -19,7 +19,8 @@ from rankwatch.watch.rank_tracker import RankTracker
 if TYPE_CHECKING:
     from rankwatch.watch.state import Event
 
-_LONGEST_TICK = 3.0  # a longer gap means that we were suspended, or that the machine slept
+_LONGEST_TICK = 1.5  # a late tick counts for no more, since the ranks may have had no time either
+_SLEPT_AFTER = 5.0  # a gap this long means that we were suspended, or that the machine slept
 _STALLED_AFTER = 2.0
 _REMOTE_VIEWS_LAST = 10.0
 _NO_RANK_AFTER = 300.0
@@ -79,7 +80,10 @@ class StallWatch(Feature):
         return [tracker.view(now, self._clock) for tracker in trackers if tracker]
 
     def tick(self, now: float) -> None:
+        slept = self._ticked_at is not None and now - self._ticked_at > _SLEPT_AFTER
         self._clock, self._ticked_at = self._clock_at(now), now
+        for tracker in self._trackers.values() if slept else ():
+            tracker.continued(self._clock)
         local = self._local_views(now)
         if self._clock - self._remote_at > _REMOTE_VIEWS_LAST:
             self._remote = []

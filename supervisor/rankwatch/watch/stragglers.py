@@ -49,10 +49,14 @@ class StragglerWatch(Feature):
         readings = {}
         for rank, process in self.job.attempt.ranks.items():
             pulse = process.pulse
-            if not (process.steps and pulse.get("groups")) or pulse.get("saving") or now - pulse["at"] > _FRESH:
+            if (
+                not (process.steps and pulse.get("groups") and "blocked" in pulse)
+                or pulse.get("saving")
+                or now - pulse["at"] > _FRESH
+            ):
                 return {}
             waited = (pulse.get("data") or {}).get("waited", 0.0)
-            readings[rank] = Reading(pulse["counted_at"], pulse["progress"]["steps"], pulse["groups"], waited)
+            readings[rank] = Reading(pulse["counted_at"], process.steps, pulse["groups"], waited, pulse["blocked"])
         return readings
 
     def _step_seconds(self, readings: dict[int, Reading]) -> float:

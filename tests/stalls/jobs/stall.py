@@ -24,6 +24,7 @@ parser.add_argument("--seconds", type=float, default=8)
 parser.add_argument("--backend", default="gloo")
 parser.add_argument("--subgroup", action="store_true", help="wait in a new_group, which alone has the timeout")
 options = parser.parse_args()
+ENDLESS = ("slow_data", "slow_compute", "steady", "wrong_operation")
 rank = int(os.environ.get("RANK", "0"))
 is_culprit = rank == options.culprit
 timeout = {"timeout": timedelta(seconds=options.timeout)} if options.timeout else {}
@@ -71,11 +72,20 @@ def extra_barrier():
 
 
 def evaluate():
-    """One call that keeps a core busy, so the stack never moves."""
-    threading.Timer(options.seconds, Path("evaluated").touch).start()
-    while not os.path.exists("evaluated"):
+    for _ in a_while():
         sum(range(300_000))
-    os.unlink("evaluated")
+
+
+def starve():
+    """One long call that releases the GIL, on a core that the test keeps busy, at the lowest priority."""
+    os.sched_setaffinity(0, {int(os.environ["BUSY_CORE"])})
+    os.nice(19)
+    lock = ctypes.c_int()
+    libc = ctypes.CDLL(None)
+    libc.pthread_spin_init(ctypes.byref(lock), 0)
+    libc.pthread_spin_lock(ctypes.byref(lock))
+    threading.Timer(options.seconds, libc.pthread_spin_unlock, (ctypes.byref(lock),)).start()
+    libc.pthread_spin_lock(ctypes.byref(lock))
 
 
 def write_slowly():
@@ -132,7 +142,7 @@ class Numbers(Dataset):
     def __len__(self):
         if options.scenario == "short_of_batches" and is_culprit:
             return 3
-        return 10**6 if options.scenario in ("slow_data", "slow_compute", "steady") else 6
+        return 10**6 if options.scenario in ENDLESS else 6
 
     def __getitem__(self, index):
         if is_culprit and options.scenario == "stuck_worker" and index == 3:
@@ -195,7 +205,7 @@ def main():
             if is_culprit:
                 fired()
             upset(group)
-        if options.scenario in ("slow_data", "slow_compute", "steady"):
+        if options.scenario in ENDLESS:
             time.sleep(0.25 if is_culprit and options.scenario == "slow_compute" else 0.02)
         optimizer.zero_grad()
         loss = model(batch.to(device)).sum()
