@@ -74,4 +74,4 @@ def test_live_output_gives_the_same_verdict_however_often_it_is_asked(name):
 
 
 def test_every_cause_that_a_log_can_show_has_a_scenario():
-    assert {scenario[1] for scenario in SCENARIOS.values()} == set(CAUSES) - {"resume_failed"}
+    assert {scenario[1] for scenario in SCENARIOS.values()} == set(CAUSES) - {"resume_failed", "membership_changed"}

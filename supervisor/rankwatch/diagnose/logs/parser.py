@@ -20,6 +20,7 @@ from rankwatch.model import Evidence
 
 _QUOTE_WIDTH = 1000
 _OPENING = 300  # lines read in full: they tell the job's layout, in words too common to sift for
+_UNDER_WAY = 30  # lines of progress that end the opening early
 _FOLLOW = 16  # lines read after one that may be continued
 _LONG_LINE = 400  # counts as several
 _MESSAGE_LINES = 12
@@ -39,7 +40,8 @@ class Parser:
     def __init__(self, source: str, signatures: Sequence[Signature], origin: Origin) -> None:
         self.events: list[Event] = []
         self.progress = Meter()
-        self.following = _OPENING  # how many more lines are wanted, whatever they hold
+        self._following = 0
+        self._opening = _OPENING
         self._source = source
         self._signatures = signatures
         self._splitter = Splitter(origin)
@@ -52,6 +54,11 @@ class Parser:
         self._line = 0
         self._context: Callable[[], list[str]] = list
 
+    @property
+    def following(self) -> bool:
+        """Whether the next line is wanted, whatever it holds."""
+        return self._following > 0 or self._opening > 0
+
     def copy(self) -> Parser:
         """A parser that can read on without changing what this one has found."""
         growing = {id(stream.last) for stream in self._streams.values()}
@@ -63,7 +70,9 @@ class Parser:
     def read(self, line: bytes, number: int, context: Callable[[], list[str]]) -> bool:
         """Read one physical line; false if it meant nothing."""
         self._line, self._context, self._fruitful = number, context, False
-        self.following = max(0, self.following - 1 - len(line) // _LONG_LINE)
+        weight = 1 + len(line) // _LONG_LINE
+        self._following -= weight
+        self._opening = self._opening - weight if self.progress.count < _UNDER_WAY else 0
         for piece in self._splitter.split(line):
             self._pieces += 1
             if not self._read_piece(piece):
@@ -96,7 +105,7 @@ class Parser:
         return stream
 
     def _follow(self) -> None:
-        self.following = max(self.following, _FOLLOW + len(self._streams))
+        self._following = _FOLLOW + len(self._streams)
         self._fruitful = True
 
     def _read_traceback_structure(self, piece: Piece, stream: Stream) -> bool:

@@ -59,10 +59,9 @@ class Scanner:
     def _read_whole_lines(self) -> None:
         end = self._pending.rfind(b"\n")
         if end >= 0:
-            block = bytes(self._pending[:end])
+            block = bytes(memoryview(self._pending)[:end])
             del self._pending[: end + 1]
             self._read(block)
-            self._line += block.count(b"\n") + 1
 
     def _read_part_of_line(self) -> None:
         redraw = self._pending.rfind(b"\r")
@@ -78,7 +77,9 @@ class Scanner:
             self._read(b"\n".join(windows), step=0)
 
     def _read(self, block: bytes, step: int = 1) -> None:
-        notable = self._sieve.notable(block)
+        notable, count = self._sieve.notable(block)
+        number = self._line
+        self._line += count * step
         parser = self._parser
         if not notable and not parser.following:
             tail = block[-_TAIL:].split(b"\n")
@@ -90,7 +91,7 @@ class Scanner:
         position = first
 
         def read(at: int) -> bool:
-            return parser.read(lines[at], self._line + (at - first) * step, partial(_context, lines, at))
+            return parser.read(lines[at], number + (at - first) * step, partial(_context, lines, at))
 
         for index, shape in (*notable.items(), (len(lines) - first, None)):
             if shape is not None and self._sieve.gives_up_on(shape):

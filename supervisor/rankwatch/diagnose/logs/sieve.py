@@ -8,6 +8,7 @@ Where most lines are new, as in generated text, their vocabulary rules out most 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 import string
 from collections.abc import Iterable
@@ -50,8 +51,8 @@ class Sieve:
         self._candidates: list[bytes] = []
         self._remembered = 0
 
-    def notable(self, block: bytes) -> dict[int, bytes]:
-        """The shapes of the block's lines that hold a phrase, by index, in order."""
+    def notable(self, block: bytes) -> tuple[dict[int, bytes], int]:
+        """The shapes of the lines that hold a phrase, by index and in order; and how many lines there are."""
         if self._remembered > _REMEMBERED_BYTES:
             self._forget()
         shapes = shape_of(block).split(b"\n")
@@ -65,7 +66,8 @@ class Sieve:
             self._dull -= found
             wanted -= self._dull
             self._remembered += sum(map(len, unseen)) + _OVERHEAD * len(unseen)
-        return {index: shape for index, shape in enumerate(shapes) if shape in wanted} if wanted else {}
+        indexes = itertools.compress(itertools.count(), map(wanted.__contains__, shapes)) if wanted else ()
+        return {index: shapes[index] for index in indexes}, len(shapes)
 
     def gives_up_on(self, shape: bytes) -> bool:
         """Whether lines of this shape, such as `top-1 error: 0.3`, hold a phrase and yet never mean anything."""
@@ -77,7 +79,10 @@ class Sieve:
             self._dull.add(shape)
 
     def _search(self, lines: list[bytes]) -> set[int]:
-        text = _words(_COLOUR.sub(b"", b"\n".join(lines)).replace(b"\0", b"").replace(b"\xc2\xa0", b" "))
+        text = b"\n".join(lines)
+        if b"\x1b" in text or b"\\" in text:
+            text = _COLOUR.sub(b"", text)
+        text = _words(text.replace(b"\0", b"").replace(b"\xa0", b""))  # \xa0 is half of a no-break space
         found = set()
         for phrase in self._possible_in(text) if len(text) > _MANY_BYTES else self._phrases:
             index = start = 0
