@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import statistics
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -127,13 +128,13 @@ def _figures(report: Report, nodes: list[Series]) -> list[tuple[str, str]]:
     times = [t for attempt in report.attempts for t in (attempt.started, attempt.ended) if t]
     times += [node.points[-1].t for node in nodes[:1]]
     ranks = {rank for node in nodes for point in node.points for rank in point.steps}
-    recoveries = sorted(sum(attempt.recovery.values()) for attempt in report.attempts if attempt.recovery)
+    recoveries = [sum(attempt.recovery.values()) for attempt in report.attempts if attempt.recovery]
     figures = {
         "Run time": duration(max(times) - min(times)) if times else None,
         "Ranks": f"{len(ranks):,}" if ranks else None,
         "Attempts": f"{report.attempts[-1].number:,}" if report.attempts else None,
         "Checkpoints": f"{max(node.checkpoint_count for node in nodes):,}" if nodes else None,
-        "Median recovery": duration(recoveries[len(recoveries) // 2]) if recoveries else None,
+        "Median recovery": duration(statistics.median(recoveries)) if recoveries else None,
         "Time on kept steps": None if report.useful_share is None else f"{100 * report.useful_share:.0f} %",
     }
     return [(label, value) for label, value in figures.items() if value]
