@@ -41,6 +41,7 @@ CAUSES: dict[str, Remedy] = {
     "time_limit": Remedy.REQUEUE,
     "preempted": Remedy.REQUEUE,
     "node_failure": Remedy.REQUEUE,
+    "membership_changed": Remedy.RESTART_ALWAYS,
     "terminated": Remedy.NONE,
     "resume_failed": Remedy.NONE,
     "unknown": Remedy.RESTART,

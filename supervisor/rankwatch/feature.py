@@ -34,6 +34,9 @@ class Job(Protocol):
     def emit(self, kind: str, **fields: Any) -> None:
         """Add an event. Pulses and kinds that end in `_sample` are not written to the journal."""
 
+    def record(self, kind: str, **fields: Any) -> None:
+        """Write an event to the journal only."""
+
     def say(self, text: str) -> None:
         """Print a line, and any further ones indented, on standard error."""
 

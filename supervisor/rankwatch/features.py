@@ -8,15 +8,16 @@ from typing import Any
 from rankwatch.feature import F, Feature, Job
 from rankwatch.model import Verdict
 
+RESUME = "rankwatch.recover.resume:Resume"
 # Hooks run in this order: a verdict is refined before a plan is made from it, and reported last.
 OF_A_NODE = (
     "rankwatch.watch.stalls:StallWatch",
     "rankwatch.watch.stragglers:StragglerWatch",
+    "rankwatch.recover.samples:BadSamples",
     "rankwatch.watch.gpus:GpuWatch",
     "rankwatch.watch.memory:MemoryWatch",
-    "rankwatch.recover.samples:BadSamples",
     "rankwatch.recover.space:DiskSpace",
-    "rankwatch.recover.resume:Resume",
+    RESUME,
     "rankwatch.recover.timeouts:TimeoutTuning",
     "rankwatch.recover.workers:WorkerTuning",
     "rankwatch.recover.ports:PortTuning",
@@ -47,6 +48,9 @@ class Features:
             except Exception as error:
                 self._report_fault(feature, error)
         self._active = {name: self._active[name] for name in _ORDER if name in self._active}
+
+    def is_on(self, name: str) -> bool:
+        return name in self._active
 
     def get(self, kind: type[F]) -> F | None:
         return next((feature for feature in self._active.values() if isinstance(feature, kind)), None)

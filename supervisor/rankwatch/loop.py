@@ -196,9 +196,11 @@ class AttemptLoop:
             plan.stop("the script has given this command up")
         elif not self._restartable:
             plan.stop(_SCRIPT_NOT_RERUN)
-        elif stage.command.kind == "python" and not stage.saw_ranks:
+        elif stage.command.kind == "python" and not stage.saw_ranks and not attempt.events("loader"):
             plan.stop("it failed before any rank started")
         stage.features.call("prepare", self._verdict, plan)
+        if not stage.features.is_on(features.RESUME):
+            plan.stop("checkpoints were not being watched, and a fresh start could overwrite them")
         record = policy.decide(
             self._verdict,
             plan,
@@ -227,7 +229,7 @@ class AttemptLoop:
         scripts = [rank.script for rank in stage.attempt.ranks.values()] or stage.memory.get("scripts", [])
         stage.memory["scripts"] = scripts[:1]
         if plan.arguments and scripts and stage.command.kind in ("script", "tasks"):
-            plan.arguments = {**plan.arguments, "script": scripts[0]}
+            plan.arguments = {"script": scripts[0], **plan.arguments}
 
     def _recover(self) -> Phase:
         stage, plan = self.stage, self._plan

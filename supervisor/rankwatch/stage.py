@@ -57,6 +57,7 @@ class Stage:
         self.stop_at = 0.0
         self.stop_now = False  # a second Ctrl-C
         self.holder_gone = False
+        self.holds_launcher = False  # from signalling its ranks, as a save also does
         self._launches = 0
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._before_watching: deque[Event] = deque(maxlen=_MOST_REPLAYED)
@@ -182,7 +183,7 @@ class Stage:
                 for _ in range(self._events.qsize()):
                     self._handle(self._events.get_nowait())
             now = time.monotonic()
-            if self._awaiting_leave and not self.saving():
+            if self._awaiting_leave and not self.holds_launcher and not self.saving():
                 while self._awaiting_leave:
                     self.ask(self._awaiting_leave.pop(), "leave_given")
             if condition():
@@ -270,4 +271,4 @@ class Stage:
 def _is_worth_keeping(event: Event) -> bool:
     if event["kind"] in ("hello", "gone") and event["role"] == "worker":  # they come and go with every epoch
         return bool(event.get("status"))
-    return event["kind"] != "pulse" and not event["kind"].endswith("_sample")
+    return event["kind"] not in ("pulse", "checkpoint_declared") and not event["kind"].endswith("_sample")

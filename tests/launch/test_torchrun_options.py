@@ -20,7 +20,8 @@ import json
 from accelerate.commands.launch import launch_command_parser
 from torch.distributed.run import get_args_parser
 parsers = {"torchrun": get_args_parser(), "accelerate": launch_command_parser()}
-print(json.dumps({name: [(a.option_strings, a.nargs) for a in p._actions if a.option_strings] for name, p in parsers.items()}))
+options = lambda parser: [(action.option_strings, action.nargs) for action in parser._actions if action.option_strings]
+print(json.dumps({name: options(parser) for name, parser in parsers.items()}))
 """
 
 

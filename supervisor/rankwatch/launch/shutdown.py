@@ -14,20 +14,40 @@ if TYPE_CHECKING:
     from rankwatch.stage import Stage
 
 SURVIVOR_GRACE = 3.0
+_ANSWER_WAIT = 0.5
+_QUICK_ANSWER_WAIT = 0.02
 _KERNEL_GRACE = 60.0  # a driver can take this long to free a process's GPU memory
 
 
 def end_ranks(stage: Stage, blocked: Collection[int] = ()) -> None:
     """After a fault. `blocked` ranks could not act on a polite signal, so they are not waited for."""
-    _let_saves_finish(stage)
     attempt = stage.attempt
-    for rank in attempt.live_ranks:
-        if rank.rank in blocked or tree.stat_fields(rank.pid)[:1] == [b"T"]:
-            stage.signal(rank.pid, signal.SIGKILL)
-        elif rank.exception is None and not rank.exiting:  # those are on their way out, and may be flushing logs
-            stage.signal(rank.pid, signal.SIGTERM)
-    stage.handle_until(lambda: not attempt.live_ranks or stage.stop_now, SURVIVOR_GRACE)
+    aborted = any(rank.status == -signal.SIGABRT for rank in attempt.ranks.values())
+    # After an abort, what the survivors say about their last collectives may name another culprit.
+    _take_pulses(stage, _ANSWER_WAIT if aborted else _QUICK_ANSWER_WAIT)
+    _let_saves_finish(stage)
+    deadline = time.monotonic() + SURVIVOR_GRACE
+    while attempt.live_ranks and time.monotonic() < deadline and not stage.stop_now:
+        for rank in attempt.live_ranks:
+            if rank.exception is not None or rank.exiting:
+                continue  # on its way out, and may be flushing logs
+            is_stopped = tree.stat_fields(rank.pid)[:1] == [b"T"]
+            if (rank.rank in blocked or rank.pulse.get("blocked") or is_stopped) and not stage.saving():
+                stage.signal(rank.pid, signal.SIGKILL)
+            elif signal.SIGTERM not in rank.signals:
+                stage.signal(rank.pid, signal.SIGTERM)
+        if not stage.handle_until(lambda: not attempt.live_ranks, 0.1):
+            _take_pulses(stage, _QUICK_ANSWER_WAIT)
     _kill_ranks(stage)
+
+
+def _take_pulses(stage: Stage, timeout: float) -> None:
+    asked_at = time.monotonic()
+    for rank in stage.attempt.live_ranks:
+        stage.ask(rank.pid, "pulse")
+    stage.holds_launcher = True
+    stage.handle_until(lambda: all(rank.pulse.get("at", 0) >= asked_at for rank in stage.attempt.live_ranks), timeout)
+    stage.holds_launcher = False
 
 
 def end_on_request(stage: Stage) -> None:

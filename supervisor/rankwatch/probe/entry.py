@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import sys
 
-from . import commands, state
+from . import commands, hooks, state
 
-# Each part is a module with an `install()`.
-_PARTS = ("crashes", "children", "resume")
-# Loaded once torch is, so that other Python processes stay quick to start.
+# Each part is a module with an `install()`. These
+# are loaded once torch is, so that other Python processes stay quick to start.
 _TORCH_PARTS = ("steps", "groups", "data", "saves", "device", "usage")
 
 
@@ -37,7 +36,42 @@ def start() -> None:
     from . import api, link  # noqa: F401  (`rankwatch.heartbeat` finds `api` in sys.modules)
 
     link.join_attempt()
+    _install("crashes", "children")
+    if not is_launcher:
+        hooks.when_imported("torch", lambda torch: _install(*_TORCH_PARTS))
+    if state.SPARE in os.environ:
+        return
     if is_launcher:
+        _start_in_launcher()
+        return
+    could_have_spare = _is_launchers_worker(program) or os.environ[state.OUTERMOST] == str(os.getpid())
+    if could_have_spare and state.plan.get("settings", {}).get("warm_restart") != "off":
+        from .warm import recipe
+
+        hooks.attempt(recipe.start_noting)
+    _start_in_program(program)
+
+
+def wait_as_spare() -> None:
+    """Returns once released, and the program then runs as if it had just been started."""
+    import json
+
+    command = commands.own_command()
+    program, first_argument = commands.python_target(command)
+    launcher = commands.launcher_of(program, command[first_argument:])[0]
+    try:
+        from .warm import spare
+
+        order = json.loads(os.environ.pop(state.SPARE))
+        if launcher:
+            spare.wait_as_launcher(order, program, launcher)
+        else:
+            spare.wait_as_rank(order)
+    except BaseException:
+        os._exit(1)  # a spare must never run the program unless it was released
+    state.plan.clear()
+    _load_plan(program)
+    if launcher:
         _start_in_launcher()
     else:
         _start_in_program(program)
@@ -58,26 +92,26 @@ def _start_in_launcher() -> None:
 
     state.role = "launcher"
     os.environ[state.LAUNCHER_PID] = str(os.getpid())
+    link.introduce_again()
     link.emit("launcher")
-    _install("crashes", "children")
 
 
 def _start_in_program(program: str) -> None:
-    from . import hooks, rank
+    from . import rank
 
-    _install(*_PARTS)
-    hooks.when_imported("torch", lambda torch: _install(*_TORCH_PARTS))
-    # multiprocessing's helpers are the launcher's children too, and run with `-c`.
-    if os.environ.get(state.LAUNCHER_PID) == str(os.getppid()) and program != "-c":
+    _install("resume")
+    if _is_launchers_worker(program):
         hooks.attempt(rank.become_rank)
 
 
-def _install(*parts: str) -> None:
-    from . import hooks
+def _is_launchers_worker(program: str) -> bool:
+    # multiprocessing's helpers are the launcher's children too, and run with `-c`.
+    return os.environ.get(state.LAUNCHER_PID) == str(os.getppid()) and program != "-c"
 
+
+def _install(*parts: str) -> None:
     for part in parts:
-        if os.path.exists(os.path.join(os.path.dirname(__file__), part + ".py")):
-            hooks.attempt(_install_part, part)
+        hooks.attempt(_install_part, part)
 
 
 def _install_part(part: str) -> None:

@@ -20,6 +20,11 @@ SOCKET_NAME = "socket"
 _BACKLOG_LIMIT = 4 << 20
 
 
+class _Socket(_socket.socket):
+    def __del__(self) -> None:
+        """Stay open until the process ends, and without a ResourceWarning in the job's output."""
+
+
 class Channel:
     def __init__(self, socket: _socket.socket) -> None:
         self.socket = socket
@@ -29,7 +34,7 @@ class Channel:
 
     @classmethod
     def connect(cls, directory: str) -> Channel:
-        socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        socket = _Socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         try:
             socket.settimeout(None)
             socket.connect(os.path.join(directory, SOCKET_NAME))
@@ -94,6 +99,15 @@ def emit(kind: str, **fields: Any) -> None:
         channel.send({"kind": kind, "t": time.time(), "at": time.monotonic(), **fields})
     except OSError:
         _unreachable = True
+
+
+def introduce_again() -> None:
+    """A spare has been released, and is from now on a process of the attempt."""
+    try:
+        if channel is not None:
+            channel.send(_hello())
+    except OSError:
+        return
 
 
 def _hello() -> dict[str, Any]:

@@ -19,6 +19,8 @@ LAUNCHER_PID = "_RANKWATCH_LAUNCHER"
 PLACE = "_RANKWATCH_PLACE"
 # The pid of the topmost Python process above this one, or its own.
 OUTERMOST = "_RANKWATCH_OUTERMOST"
+# In a spare: where to find what it is to import.
+SPARE = "_RANKWATCH_SPARE"
 PLAN = "_RANKWATCH_PLAN"
 BOOT = "_RANKWATCH_BOOT"
 

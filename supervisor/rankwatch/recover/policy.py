@@ -30,7 +30,7 @@ def fingerprint(verdict: Verdict) -> Json:
     return {
         "cause": verdict.cause,
         "frame": [frame.file, frame.line, frame.function] if frame else None,
-        "sample": [sample.get(name) for name in ("index", "path", "shard", "key")],
+        "sample": [sample.get(name) for name in ("index", "path", "shard", "key", "batch")],
     }
 
 

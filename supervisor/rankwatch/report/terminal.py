@@ -27,7 +27,7 @@ def render_attempt(attempt: Attempt, notes: list[str] | None = None, numbered: b
     """What happened, where in the user's code, the evidence, what was done, what to do."""
     verdict = attempt.verdict
     subject = f"attempt {attempt.number}" if numbered else "the job"
-    ending = "was stopped" if verdict.cause == "terminated" else "failed"
+    ending = {"terminated": "was stopped", "membership_changed": "ended"}.get(verdict.cause, "failed")
     lines = [f"rankwatch: {subject} {ending}: {headline(verdict)}", f"  {verdict.summary}"]
     if verdict.frame:
         lines.append(f"    {_place(verdict.frame)}")

@@ -70,6 +70,9 @@ class Hub:
         if connection is not None:
             connection.send(kind, **fields)
 
+    def knows(self, pid: int) -> bool:
+        return pid in self._by_pid
+
     def poll(self, timeout: float) -> None:
         if self._closed:
             waited = time.monotonic() - max(self._closed.values())

@@ -36,4 +36,8 @@ def _run_other_sitecustomize() -> None:
 _start_probe()
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    _run_other_sitecustomize()
+    try:
+        _run_other_sitecustomize()
+    finally:
+        if "_RANKWATCH_SPARE" in os.environ:  # last, when sys.path is complete
+            sys.modules[_PACKAGE + ".entry"].wait_as_spare()

@@ -1,0 +1,145 @@
+"""The spare launcher's part: start the spare ranks, and hand them over when the launcher asks for its workers."""
+
+from __future__ import annotations
+
+import array
+import json
+import os
+import socket
+import subprocess
+import sys
+from typing import Any, Callable
+
+from .. import commands, hooks, link, state
+from .recipe import differing_variable
+
+_TORCHRUN = (
+    "torch.distributed.run",
+    "torch.distributed.elastic.rendezvous.c10d_rendezvous_backend",
+    "torch.distributed.elastic.rendezvous.static_tcp_rendezvous",
+)
+_LAUNCHER_MODULES = {
+    "torchrun": _TORCHRUN,
+    "accelerate": (*_TORCHRUN, "accelerate.commands.accelerate_cli", "accelerate.commands.launch"),
+}
+_QUICK_POLLS = 50
+_QUICK_POLL = 0.04
+
+
+class SpareRank:
+    def __init__(self, order: dict[str, Any], index: int, recipe: dict[str, Any]) -> None:
+        self._recipe = recipe
+        self._cpus = os.sched_getaffinity(0)
+        self._socket, theirs = socket.socketpair()
+        ours = {name: value for name, value in os.environ.items() if name.startswith("_RANKWATCH_")}
+        own_order = json.dumps({**order, "index": index, "socket": theirs.fileno()})
+        self._process = subprocess.Popen(
+            recipe["argv"],
+            executable=recipe["executable"],
+            env={**recipe["env"], **ours, state.LAUNCHER_PID: str(os.getpid()), state.SPARE: own_order},
+            pass_fds=[theirs.fileno()],
+            start_new_session=recipe["own_session"],
+        )
+        theirs.close()
+
+    def is_meant_by(self, argv: list[str], env: dict[str, str]) -> bool:
+        program = self._recipe["argv"][: commands.python_target(self._recipe["argv"])[1]]
+        return argv[1 : len(program)] == program[1:] and env.get("LOCAL_RANK") == self._recipe["env"].get("LOCAL_RANK")
+
+    def objection(self, request: dict[str, Any], env: dict[str, str]) -> str | None:
+        variable = differing_variable(self._recipe["env"], env)
+        if self._process.poll() is not None:
+            return "its spare has died"
+        if variable:
+            return f"{variable} has changed"
+        pipes = [request[end] for end in ("p2cread", "c2pread", "errread")]
+        unusual = request["preexec_fn"] or request["cwd"] or request["pass_fds"] or max(pipes) >= 0
+        if unusual or os.sched_getaffinity(0) != self._cpus:
+            return "the launcher starts it in a way that a spare cannot follow"
+        return None
+
+    def release(self, argv: list[str], env: dict[str, str], streams: dict[int, int]) -> int:
+        release = {"argv": argv, "env": env, "old_length": len(self._recipe["argv"]), "streams": list(streams)}
+        files = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", streams.values()))] if streams else []
+        self._socket.sendmsg([b" "], files)
+        self._socket.sendall(json.dumps(release).encode())
+        self._socket.close()
+        self._process.returncode = 0  # the launcher's own Popen waits for it from here on
+        return self._process.pid
+
+    def discard(self) -> None:
+        self._socket.close()  # it ends when it sees that
+
+
+def start_ranks(order: dict[str, Any], recipes: list[dict[str, Any]]) -> list[SpareRank]:
+    return [SpareRank(order, index, recipe) for index, recipe in enumerate(recipes)]
+
+
+def receive_release(file: int) -> dict[str, Any]:
+    files = array.array("i")
+    with socket.socket(fileno=file) as launcher:
+        launcher.settimeout(None)
+        first, attached, _, _ = launcher.recvmsg(1, socket.CMSG_SPACE(2 * files.itemsize))
+        if not first:
+            raise EOFError
+        for _, _, data in attached:
+            files.frombytes(data)
+        with launcher.makefile("rb") as rest:
+            release: dict[str, Any] = json.load(rest)
+    release["streams"] = dict(zip(release["streams"], files))
+    return release
+
+
+def preload_launcher(launcher: str, program: str) -> None:
+    for name in _LAUNCHER_MODULES[launcher]:
+        try:
+            __import__(name)
+        except ImportError:
+            continue
+    sys.modules.pop(program, None)  # `python -m` warns of a module that is loaded already
+    hooks.when_imported("torch.distributed.elastic.rendezvous.dynamic_rendezvous", _hurry_rendezvous)
+
+
+def _hurry_rendezvous(rendezvous: Any) -> None:
+    """It sleeps up to 0.3 s to spread arrivals and then polls once a second, which would be most of the restart."""
+    polls = iter(range(_QUICK_POLLS))
+
+    def make_wrapper(delay: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(seconds: Any) -> None:
+            if not isinstance(seconds, tuple):
+                delay(seconds if next(polls, None) is None else min(seconds, _QUICK_POLL))
+
+        return wrapper
+
+    hooks.wrap(rendezvous, "_delay", make_wrapper)
+
+
+def adopt(ranks: list[SpareRank]) -> None:
+    original = subprocess.Popen._execute_child  # type: ignore[attr-defined]
+    names = original.__code__.co_varnames[1 : original.__code__.co_argcount]
+
+    def execute_child(process: Any, *arguments: Any) -> None:
+        pid = hooks.attempt(_release_one, ranks, dict(zip(names, arguments))) if ranks else None
+        if pid is None:
+            original(process, *arguments)
+        else:
+            process.pid, process._child_created = pid, True
+
+    subprocess.Popen._execute_child = execute_child  # type: ignore[attr-defined]
+
+
+def _release_one(ranks: list[SpareRank], request: dict[str, Any]) -> int | None:
+    if request["shell"] or request["env"] is None or not isinstance(request["args"], (list, tuple)):
+        return None
+    argv, env = [os.fsdecode(word) for word in request["args"]], dict(request["env"])
+    rank = next((rank for rank in ranks if rank.is_meant_by(argv, env)), None)
+    if rank is None:
+        return None
+    ranks.remove(rank)
+    objection = rank.objection(request, env)
+    if objection:
+        link.emit("started_cold", reason=objection, local_rank=env.get("LOCAL_RANK"))
+        rank.discard()
+        return None
+    streams = {1: request["c2pwrite"], 2: request["errwrite"]}
+    return rank.release(argv, env, {number: file for number, file in streams.items() if file >= 0})

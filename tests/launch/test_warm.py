@@ -1,0 +1,188 @@
+"""A warm start is a cold one, only sooner."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import TRAIN, TWO_RANKS, Run, free_port, starts, wait_until, weights
+from rankwatch.launch.spares import has_room, is_under_pressure
+
+WARM = "--warm-restart=on"
+
+# An installed package that reads a variable, prints, and notes when it is imported.
+PACKAGE = """
+import os, time
+SETTING = os.environ.get("SETTING")
+IMPORTED_AT = time.time()
+print("banner")
+"""
+
+# Describes how it was started, then waits to be killed; the second time it ends.
+DESCRIBE = """
+import json, os, random, signal, sys, time
+began = time.time()
+random.seed(1)
+os.environ["SETTING"] = open("setting").read()
+import package, rankwatch
+{extra}
+with open("seen", "a") as seen:
+    print(json.dumps({{
+        "warm": package.IMPORTED_AT < began, "setting": package.SETTING, "argv": sys.argv, "cwd": os.getcwd(),
+        "env": {{k: v for k, v in os.environ.items() if not k.startswith(("_RANKWATCH", "TORCHELASTIC", "MASTER_PORT"))}},
+        "nice": os.nice(0), "oom": open("/proc/self/oom_score_adj").read(), "random": random.random(),
+        "files": [os.fstat(number).st_mode for number in (0, 1, 2)], "path": sys.path, "name": __name__,
+        "signals": [signal.getsignal(number) == signal.SIG_DFL for number in (1, 2, 10, 15)], "uid": os.getuid(),
+    }}), file=seen)
+while len(open("seen").readlines()) == 1:
+    rankwatch.heartbeat()
+    time.sleep(0.01)
+"""
+
+
+def describe_twice(folder, *launch, meanwhile=lambda job: None, extra="", packages=None, **options):
+    site = folder / "site-packages"
+    site.mkdir()
+    for name, text in {"package": PACKAGE, **(packages or {})}.items():
+        (site / f"{name}.py").write_text(text)
+    (folder / "setting").write_text("first")
+    (folder / "describe.py").write_text(DESCRIBE.format(extra=extra))
+    env = {"PYTHONPATH": site, **options.pop("env", {})}
+    with Run(folder, WARM, *(launch or ["python"]), "describe.py", "an argument", env=env, **options) as job:
+        job.wait_for(lambda: job.events("spare_ready"), "the spare")
+        assert len((folder / "seen").read_text().splitlines()) == 1, "the spare has run the script"
+        meanwhile(job)
+        os.kill(job.events("rank")[0]["pid"], signal.SIGKILL)
+        assert job.wait() == 0
+        job.assert_nothing_left()
+    first, second = map(json.loads, (folder / "seen").read_text().splitlines())
+    assert not first.pop("warm")
+    return job, first, second
+
+
+@pytest.mark.parametrize("launch", [["python"], ["--standalone", "--tee=1"]])
+def test_the_script_cannot_tell_a_warm_start_from_a_cold_one(tmp_path, launch):
+    job, cold, warm = describe_twice(tmp_path, *launch)
+
+    assert warm.pop("warm"), job.stderr
+    assert warm == cold
+    assert warm["setting"] == "first"
+    assert job.stdout.count("banner") == (2 if len(launch) > 1 else 1)  # the first was buffered when it was killed
+
+
+def test_an_edited_script_starts_cold(tmp_path):
+    def edit(job):
+        script = tmp_path / "describe.py"
+        script.write_text(script.read_text().replace('open("setting").read()', '"edited"'))
+
+    job, _, second = describe_twice(tmp_path, meanwhile=edit)
+
+    assert (second["warm"], second["setting"]) == (False, "edited")
+    assert "starting cold" in job.stderr
+    assert "describe.py has been edited" in job.stderr
+
+
+def test_a_variable_that_is_now_set_differently_starts_cold(tmp_path):
+    job, _, second = describe_twice(tmp_path, meanwhile=lambda job: (tmp_path / "setting").write_text("second"))
+
+    assert (second["warm"], second["setting"]) == (False, "second")
+    assert "now sets SETTING differently" in job.stderr
+
+
+def test_a_dead_spare_means_a_cold_start(tmp_path):
+    def kill_spare(job):
+        os.kill(job.events("spare_ready")[0]["pids"][0], signal.SIGKILL)
+        job.wait_for(lambda: job.events("spare_dropped"), "the loss to be noticed")
+
+    job, _, second = describe_twice(tmp_path, meanwhile=kill_spare)
+
+    assert not second["warm"]
+    assert "starting cold: the spare has died" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"), [("import random; random.random()", "draws random numbers"), ("import mine", "needs mine")]
+)
+def test_imports_that_depend_on_the_script_are_left_to_it(tmp_path, text, reason):
+    (tmp_path / "mine.py").write_text("open('mine-ran', 'a').write('x')")
+    job, cold, warm = describe_twice(tmp_path, extra="import touchy, mine", packages={"touchy": text})
+
+    assert warm.pop("warm")
+    assert warm == cold
+    assert f"importing touchy {reason}" in job.stderr
+    assert (tmp_path / "mine-ran").read_text() == "xx"
+
+
+def test_spares_die_with_the_supervisor(tmp_path):
+    script = "import time, rankwatch\nwhile True: rankwatch.heartbeat(); time.sleep(0.01)"
+    with Run(tmp_path, WARM, "python", "-c", script) as job:
+        spare = psutil.Process(job.wait_for(lambda: job.events("spare_ready"), "the spare")[0]["pids"][0])
+        job.process.kill()
+
+        wait_until(lambda: not spare.is_running(), "the spare to end", timeout=5)
+        job.assert_nothing_left()
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", pytest.param("accelerate", marks=pytest.mark.slow)])
+def test_warm_restarts_end_with_the_undisturbed_weights(tmp_path, launcher, undisturbed):
+    accelerate = ["accelerate", "launch", "--multi_gpu", "--num_processes=2", "--main_process_port", free_port()]
+    launch = TWO_RANKS if launcher == "torchrun" else accelerate
+    faults = ["--gate", "--fault=segv:1:7", "--fault=hang:0:13", "--workers=1"]
+    with Run(tmp_path, WARM, "--hang-timeout=3", *launch, TRAIN, *faults) as job:
+        for count, step in enumerate((7, 13), start=1):
+            job.wait_for(lambda count=count: len(job.events("spare_ready")) == count, "a spare")
+            (tmp_path / f"out/gate-{step}").touch()
+
+        assert job.wait() == 0
+        job.assert_nothing_left()
+    assert job.verdicts == [("segfault", [1]), ("hang", [0]), ("none", [])]
+    assert weights(tmp_path) == undisturbed
+    assert not job.events("spare_cut")
+    for start, spare in zip(starts(tmp_path)[1:], job.events("spare_ready")):
+        assert start["pid"] in spare["pids"]
+    assert list(job.report["attempts"][1]["recovery"]) == ["detect", "stop", "prepare", "start"]
+    assert 0 < job.report["useful_share"] < 1
+
+
+@pytest.mark.slow
+def test_two_nodes_restart_warm(tmp_path, undisturbed):
+    launch = [WARM, "--nnodes=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    job = [TRAIN, "--gate", "--fault=kill:1:7"]
+    with (
+        Run(tmp_path, *launch, "--node_rank=0", *job, name="first") as first,
+        Run(tmp_path, *launch, "--node_rank=1", *job, name="second") as second,
+    ):
+        spares = [node.wait_for(lambda node=node: node.events("spare_ready"), "a spare")[0] for node in (first, second)]
+        (tmp_path / "out/gate-7").touch()
+
+        assert (first.wait(), second.wait()) == (0, 0)
+    assert weights(tmp_path) == undisturbed
+    assert all(starts(tmp_path, rank)[1]["pid"] in spare["pids"] for rank, spare in enumerate(spares))
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="the other tests already run without root")
+def test_a_user_who_is_not_root_gets_the_same():
+    # The one privilege kept lets it read an interpreter that is installed under root's home.
+    nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--inh-caps=+dac_read_search"]
+    nobody += ["--ambient-caps=+dac_read_search", "--securebits=+no_setuid_fixup", "nice", sys.executable]
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        job, cold, warm = describe_twice(Path(folder), "--standalone", program=[*nobody, "-m", "rankwatch"])
+
+        assert warm.pop("warm"), job.stderr
+    assert warm == cold
+    assert (warm["uid"], warm["nice"]) == (65534, min(os.nice(0) + 10, 19))
+
+
+def test_auto_keeps_a_spare_only_with_memory_to_spare():
+    assert has_room(available=60, limit=100, needed=10)
+    assert not has_room(available=30, limit=100, needed=10)
+    assert not has_room(available=70, limit=100, needed=40)
+    assert is_under_pressure(available=10, limit=100)
+    assert not is_under_pressure(available=25, limit=100)
