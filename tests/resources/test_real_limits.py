@@ -108,9 +108,17 @@ def test_a_small_dev_shm(tmp_path, shm_mib, fit):
     arguments = ("--workers=6", "--sample-mib=8", "--step-seconds=0.1", "--steps=30")
     job = run(tmp_path, *NO_LAUNCHER, *arguments, program=with_tmpfs("/dev/shm", f"{shm_mib}m"))
     assert job.status == 0, job.stderr
-    assert job.verdicts == [("shm_exhausted", [0]), ("none", [])]
+    assert [cause for cause, _ in job.verdicts] == ["shm_exhausted", "none"]
     assert workers_by_attempt(job)[1] in fit
     assert f"of {shm_mib} MiB in use" in evidence(job.report["attempts"][0])
+
+
+def test_a_batch_lost_to_a_full_dev_shm_does_not_leave_the_job_waiting(tmp_path):
+    arguments = ("--workers=6", "--sample-mib=8", "--step-seconds=0.1", "--steps=30", "--own-collate")
+    job = run(tmp_path, *NO_LAUNCHER, *arguments, program=with_tmpfs("/dev/shm", "64m"))
+    assert job.status == 0, job.stderr
+    assert job.verdicts == [("shm_exhausted", [0]), ("none", [])]
+    assert "could not send a batch" in " ".join(job.report["attempts"][0]["notes"])
 
 
 def test_more_workers_than_open_files_allow(tmp_path):

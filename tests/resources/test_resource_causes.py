@@ -112,9 +112,9 @@ def shm_full(tensor, others=0):
     return refined(Verdict("shm_exhausted"), usage=usage, shm_before=others)
 
 
-def files_open(**counts):
+def files_open(cause="fd_exhausted", of_worker=False, **counts):
     usage = {"file_limit": 1024, "open_files": {"tensors": 0, "pipes": 40, "sockets": 10, "files": 10, **counts}}
-    return refined(Verdict("fd_exhausted"), usage=usage)
+    return refined(Verdict(cause), usage={**usage, "of_worker": of_worker})
 
 
 @pytest.mark.parametrize(
@@ -133,6 +133,9 @@ def files_open(**counts):
         pytest.param(shm_full(MIB), 4, id="batches of many small tensors"),
         pytest.param(refined(Verdict("shm_exhausted")), 4, id="unmeasured /dev/shm"),
         pytest.param(files_open(tensors=964), 4, id="tensors in flight"),
+        pytest.param(files_open("user_exception", tensors=962), 4, id="an echo at the limit"),
+        pytest.param(files_open("user_exception", tensors=500), None, id="an error below the limit"),
+        pytest.param(files_open(of_worker=True, tensors=964), 0, id="one worker's tensors"),
         pytest.param(files_open(files=974), None, id="the script leaks files"),
         pytest.param(files_open(pipes=1004), None, id="the script leaks pipes"),
         pytest.param(Verdict("cuda_oom"), None, id="another cause"),
@@ -174,10 +177,10 @@ def after_a_checkpoint(seconds_left, share_left=0.1, window=900, full=True, goes
     job.emit(
         "memory_growth_sample", **vars(Growth(1e6, seconds_left, window, [1], False)), share_left=share_left, at=now
     )
-    job.attempt.ranks[0].steps = 100
+    job.attempt.ranks[0].steps = 97
     feature.tick(now)
-    feature.on_event(job.emit("checkpoint", path="100.pt", full=full, at=now))
-    job.attempt.ranks[0].steps += goes_on
+    feature.on_event(job.emit("checkpoint", path="100.pt", steps=100, full=full, at=now))
+    job.attempt.ranks[0].steps = 100 + goes_on
     feature.tick(now + 1)
     return job.ended
 

@@ -15,6 +15,7 @@ from rankwatch.text import name_ranks, size
 OOM_KILL_SEEN_WITHIN = 60.0
 _LAST_MOMENTS = 30.0
 _FULL = 0.95
+_SPARE_DESCRIPTORS = 4  # the call that failed has closed those that it had got
 _OTHER_END = re.compile(r"killed by signal: (?!Killed)|with exit code|SIG(?!KILL)[A-Z]{3,4}\b")
 
 
@@ -48,6 +49,7 @@ def refine_with_measurements(verdict: Verdict, measured: Measurements) -> Verdic
         _judge_sigkill(verdict, measured)
     elif measured.oom_kills and measured.counted_by == "cgroup" and verdict.cause not in ("none", "terminated"):
         verdict.notes.append(f"{_counter_text(measured)}, which may have led to this.")
+    _judge_open_files(verdict, measured.usage)
     if verdict.cause == "host_oom":
         _explain_host_oom(verdict, measured)
     elif verdict.cause == "fd_exhausted":
@@ -180,6 +182,15 @@ def _judge_shared_memory(verdict: Verdict, measured: Measurements) -> None:
     }
 
 
+def _judge_open_files(verdict: Verdict, usage: Json) -> None:
+    """The error may be only an echo, such as "Pin memory thread exited unexpectedly"."""
+    at_limit = "open_files" in usage and sum(usage["open_files"].values()) >= usage["file_limit"] - _SPARE_DESCRIPTORS
+    if at_limit and verdict.cause in ("user_exception", "dataloader_worker_died", "unknown"):
+        verdict.cause, verdict.confidence = "fd_exhausted", "medium"
+        verdict.summary = f"{name_ranks(verdict.ranks, capital=True)} failed at the limit on open files."
+        verdict.advice = ["Raise the limit with `ulimit -n`, or use fewer DataLoader workers."]
+
+
 def _explain_open_files(verdict: Verdict, usage: Json) -> None:
     if "open_files" not in usage:
         return
@@ -187,6 +198,6 @@ def _explain_open_files(verdict: Verdict, usage: Json) -> None:
     names = {"tensors": "shared tensors", "pipes": "pipes", "sockets": "sockets", "files": "files"}
     kinds = ", ".join(f"{counts[kind]} {name}" for kind, name in names.items() if counts[kind])
     verdict.evidence.append(Evidence(f"{sum(counts.values())} of {limit} descriptors were open: {kinds}", "probe"))
-    verdict.details["open_files"] = {**counts, "limit": limit}
+    verdict.details["open_files"] = {**counts, "limit": limit, "of_worker": usage.get("of_worker", False)}
     if counts["files"] > limit / 2:
         verdict.advice.insert(0, "Look for files that the script opens and never closes.")

@@ -93,6 +93,8 @@ def _fit_descriptors(files: Json, loaders: Loaders) -> Fit | None:
     held = tensors + min(files["pipes"], 4 * loaders.workers + 8)  # a worker takes four, and their common queue some
     if held < _WORKERS_MATTER * limit:
         return None
+    if files.get("of_worker"):  # each has a limit of its own, so fewer would not help
+        return Fit(0, f"One worker's batches took {tensors} of the {limit} descriptors allowed.")
     if tensors >= loaders.batches > 4 * loaders.prefetch_factor * loaders.workers and tensors > limit / 2:
         why = f"The script keeps {tensors} tensors from workers, each with a descriptor, of {limit} allowed."
         return Fit(0, why)

@@ -34,7 +34,8 @@ class WorkerTuning(Feature):
         self._checkpoint_at, self._longest_gap = event["at"], max(gap, self._longest_gap)
         restartable = settings.max_restarts > 0 and (self.job.command.kind != "script" or settings.rerun_script)
         wanted = settings.restart_before_oom and restartable and self._doomed(event["at"]) is not None
-        self._steps_at_checkpoint = (attempt.steps or 0) if wanted else None
+        # The ranks' pulses, from which the attempt knows its steps, can be a second older than the save.
+        self._steps_at_checkpoint = max(attempt.steps or 0, event.get("steps") or 0) if wanted else None
 
     def tick(self, now: float) -> None:
         attempt = self.job.attempt
@@ -43,7 +44,8 @@ class WorkerTuning(Feature):
             return
         self._steps_at_checkpoint = None
         growth = self._doomed(now)
-        if growth is not None and attempt.fault_at is None:
+        finishing = any(rank.exiting or not rank.alive for rank in attempt.ranks.values())
+        if growth is not None and attempt.fault_at is None and not finishing:
             summary = (
                 f"Host memory would have run out in {duration(growth.seconds_left)}: it grows "
                 f"{describe_growth(growth)}. The job was stopped just after a checkpoint, so that no work is lost."

@@ -11,6 +11,7 @@ from rankwatch.diagnose.resource_causes import OOM_KILL_SEEN_WITHIN, Measurement
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Finding, Json, Verdict
 from rankwatch.watch.cgroups import MemoryScope
+from rankwatch.watch.lost_batches import lost_batch_verdict
 from rankwatch.watch.memory_sampler import MemorySampler, Target, shared_memory
 from rankwatch.watch.state import AttemptState, Event, Process
 
@@ -36,6 +37,8 @@ class MemoryWatch(Feature):
     def tick(self, now: float) -> None:
         if self._watch is not None:
             self._watch.tick(now)
+        if self.job.settings.hang_timeout != "off" and (found := lost_batch_verdict(self.job.attempt)):
+            self.job.end_attempt(found[0], began_at=found[1]["at"])
 
     def refine(self, verdict: Verdict) -> Verdict:
         if self._watch is None:
@@ -83,6 +86,7 @@ class _AttemptWatch:
         self._samples: deque[Json] = deque(maxlen=128)
         self._shm_before = shared_memory()[0] or 0
         self._workers_started = False
+        self._new_workers: deque[Event] = deque()
         self._history = MemoryHistory()
         self._growth: Growth | None = None
         self._growth_at = 0.0
@@ -90,6 +94,8 @@ class _AttemptWatch:
         self.sampler.start()
 
     def follow(self, event: Event) -> None:
+        if event["kind"] == "worker_sample":
+            self._new_workers.append(event)
         self._update_targets(event["at"])
         if event["kind"] == "rank" and not self._scope_found:
             self._scope_found = True
@@ -130,10 +136,11 @@ class _AttemptWatch:
 
     def _update_targets(self, now: float) -> None:
         # Workers announce themselves as they start; the rank's next pulse may come after they have filled memory.
-        new = [event for event in self._attempt.events("worker_sample") if now - event["at"] < _IN_A_PULSE_WITHIN]
+        while self._new_workers and now - self._new_workers[0]["at"] > _IN_A_PULSE_WITHIN:
+            self._new_workers.popleft()
         targets = {}
         for rank, process in (self._attempt.ranks or _loading_before_first_step(self._attempt)).items():
-            workers = {event["pid"] for event in new if event["owner"] == process.pid}
+            workers = {event["pid"] for event in self._new_workers if event["owner"] == process.pid}
             workers.update(process.pulse.get("data", {}).get("workers", ()))
             if process.alive:
                 targets[rank] = Target(process.pid, frozenset(workers))
@@ -178,13 +185,13 @@ def _training_began(attempt: AttemptState) -> float | None:
 
 
 def _usage_at_fault(attempt: AttemptState, verdict: Verdict) -> Json:
-    exceptions = [event for event in attempt.events("exception") if "usage" in event]
-    at_fault = [event for event in exceptions if event.get("rank") in verdict.ranks]
-    return dict((at_fault or exceptions)[0]["usage"]) if exceptions else {}
+    errors = [event for kind in ("exception", "batch_lost") for event in attempt.events(kind) if "usage" in event]
+    errors.sort(key=lambda event: (event.get("rank") not in verdict.ranks, event["at"]))
+    return dict(errors[0]["usage"]) if errors else {}
 
 
 def _saw_sigkill(attempt: AttemptState) -> bool:
-    return any(
-        process.status == -signal.SIGKILL and signal.SIGKILL not in process.signals
-        for process in attempt.processes.values()
-    ) or attempt.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    sent = {event["target"] for event in attempt.events("signal_sent") if event["signal"] == signal.SIGKILL}
+    ends = [*attempt.events("child_exit"), *attempt.events("exited")]
+    # A shell gives a child's signal as 128 plus its number.
+    return any(end["status"] in (-signal.SIGKILL, 128 + signal.SIGKILL) and end["child"] not in sent for end in ends)

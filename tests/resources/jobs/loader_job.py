@@ -17,6 +17,7 @@ parser.add_argument("--step-seconds", type=float, default=0.0)
 parser.add_argument("--cache-mib", type=int, default=0, help="what each worker's cache grows to")
 parser.add_argument("--leak-mib", type=float, default=0, help="what the rank keeps of each step")
 parser.add_argument("--sample-mib", type=int, default=0)
+parser.add_argument("--own-collate", action="store_true")
 parser.add_argument("--keep-batches", action="store_true")
 parser.add_argument("--open-files", type=int)
 parser.add_argument("--iterable", action="store_true")
@@ -59,6 +60,8 @@ if options.resume:
     optimizer.load_state_dict(saved["optimizer"])
     step = saved["step"]
 extra = {"prefetch_factor": 2, "persistent_workers": True} if options.workers else {}
+if options.own_collate:
+    extra["collate_fn"] = torch.stack
 loader = torch.utils.data.DataLoader(Stream() if options.iterable else Samples(), num_workers=options.workers, **extra)
 print(f"starting at step {step}", flush=True)
 for batch in loader:
