@@ -256,17 +256,17 @@ def _entry(history: Json, number: int) -> Signature | None:
     index = number - history["first"]
     if not 0 <= index < len(history["order"]):
         return None
-    op, sizes = history["kinds"][history["order"][index]]
+    op, sizes = history["kinds"][ord(history["order"][index]) - ord("a")]
     return op, sizes
 
 
 def _differences(histories: Sequence[Json]) -> list[int]:
     """The numbers at which some history differs from the one that starts in the middle of them all."""
-    ids: dict[Signature, int] = {}
+    ids: dict[tuple[str, ...], int] = {}
 
-    def spelled(history: Json) -> list[int]:
-        kinds = [ids.setdefault((op, sizes), len(ids)) for op, sizes in history["kinds"]]
-        return [kinds[kind] for kind in history["order"]]
+    def spelled(history: Json) -> str:
+        letters = enumerate(history["kinds"], ord("a"))
+        return str(history["order"]).translate({own: ids.setdefault(tuple(kind), len(ids)) for own, kind in letters})
 
     middle = sorted(histories, key=lambda history: history["first"])[len(histories) // 2]
     reference = spelled(middle)

@@ -117,7 +117,7 @@ def history_if_due(now: float) -> dict[str, dict[str, Any]]:
 
 
 def history(entries: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """One group's last unbroken run of operations: `order` indexes `kinds`, starting at number `first`."""
+    """One group's last unbroken run of operations, from number `first`: in `order`, "a" is the first of `kinds`."""
     operations = [operation(entry) for entry in entries]
     # Some releases let batched sends advance the number, on the ranks that take part only.
     if any(entry.get("p2p_seq_id") for entry in entries) or any(found["number"] is None for found in operations):
@@ -134,5 +134,6 @@ def history(entries: list[dict[str, Any]]) -> dict[str, Any] | None:
     while first - 1 in by_number:
         first -= 1
     kinds: dict[tuple[str, str], int] = {}
-    order = [kinds.setdefault(by_number[number], len(kinds)) for number in range(first, last + 1)]
+    indexes = [kinds.setdefault(by_number[number], len(kinds)) for number in range(first, last + 1)]
+    order = "".join(chr(ord("a") + index) for index in indexes)
     return {"first": first, "order": order, "kinds": [list(kind) for kind in kinds]}

@@ -1,0 +1,116 @@
+"""Reading NCCL's flight recorder, on dumps laid out as torch's FlightRecorderDetail.hpp writes them."""
+
+import json
+import threading
+import time
+
+import pytest
+
+from rankwatch.probe import c10d, liveness, recorder
+
+
+def entry(number, name="all_reduce", sizes=((4, 2),), state="completed", retired=True, p2p=0, group="0"):
+    return {
+        "record_id": number,
+        "pg_id": 0,
+        "process_group": [group, "default_pg"],
+        "thread_name": "pt_autograd_0",
+        "thread_id": "140311603469184",
+        "collective_seq_id": number,
+        "p2p_seq_id": p2p,
+        "op_id": number,
+        "profiling_name": f"nccl:{name}",
+        "time_created_ns": 1798190339243909715,
+        "input_sizes": sizes,
+        "input_dtypes": ["Float"] * len(sizes),
+        "output_sizes": sizes,
+        "output_dtypes": ["Float"] * len(sizes),
+        "state": state,
+        "time_discovered_started_ns": 0,
+        "time_discovered_completed_ns": 0,
+        "retired": retired,
+        "timeout_ms": 600000,
+        "is_p2p": name.startswith(("send", "recv")),
+    }
+
+
+@pytest.fixture(params=[True, False], ids=["as torch writes it", "in another layout"])
+def recording(request, monkeypatch):
+    def record(entries, enqueued, completed):
+        reads = []
+        status = {"last_enqueued_collective": str(enqueued), "last_completed_collective": str(completed)}
+
+        def dump(backend, with_entries, only_active):
+            content = {"version": "2.10", "pg_config": {}, "pg_status": {"0": status}, "nccl_comm_state": {}}
+            if with_entries:
+                reads.append(backend)
+                content["entries"] = [e for e in entries if not (only_active and e["state"] == "completed")]
+            return json.dumps(content, sort_keys=request.param, separators=(",", ":")).encode()
+
+        monkeypatch.setattr(c10d, "_dump", dump)
+        monkeypatch.setattr(recorder, "_pending", {})
+        monkeypatch.setattr(recorder, "_history_due", 0.0)
+        return reads
+
+    return record
+
+
+def test_unfinished_operations_are_read_once(recording):
+    waiting = {"state": "scheduled", "retired": False}
+    entries = [
+        entry(5, state="scheduled"),
+        entry(6, retired=False),
+        entry(7, **waiting),
+        entry(8, "all_reduce_barrier", **waiting),
+        entry(0, "recv 1<-0", p2p=1, group="3", **waiting),
+    ]
+    reads = recording(entries, 8, 6)
+    expected = {
+        "0": [{"number": 7, "op": "all_reduce", "sizes": "Float[8]"}, {"number": 8, "op": "barrier", "sizes": ""}],
+        "3": [{"number": None, "op": "recv", "sizes": ""}],
+    }
+    assert recorder.pending("nccl", 8) == recorder.pending("nccl", 8) == expected
+    assert len(reads) == 1
+
+
+def test_entries_are_not_read_when_nothing_is_pending_or_a_graph_is_captured(recording, monkeypatch):
+    reads = recording([entry(1)], 1, 1)
+    assert recorder.pending("nccl", 1) == {} and not reads
+    reads = recording([entry(1, state="started", retired=False)], 1, 0)
+    monkeypatch.setattr(recorder, "_capturing", True)
+    assert recorder.pending("nccl", 1) is None and recorder.history_if_due(100.0) == {} and not reads
+
+
+def test_the_history_leaves_out_what_may_differ_honestly(recording):
+    entries = [entry(1), entry(2, "all_to_all"), entry(3, "broadcast"), entry(3, "coalesced"), entry(4, sizes=[[8]])]
+    reads = recording(entries, 4, 4)
+    kinds = [["all_reduce", "Float[8]"], ["all_to_all", ""], ["", ""]]
+    assert recorder.history_if_due(100.0) == {"0": {"first": 1, "order": "abca", "kinds": kinds}}
+    assert recorder.history_if_due(101.0) == {} and len(reads) == 1
+
+
+def test_a_group_with_sends_has_no_history():
+    assert recorder.history([entry(1), entry(2, p2p=1)]) is None
+
+
+def test_a_main_thread_inside_one_call_is_told_from_one_that_loops():
+    def observe(main_does):
+        seen, done = [], threading.Lock()
+        done.acquire()
+
+        def watch():
+            for _ in range(8):
+                time.sleep(0.1)
+                seen.append(liveness.interpreter_ran())
+            done.release()
+
+        threading.Thread(target=watch).start()
+        main_does(done)
+        return seen[4:]
+
+    def loop(done):
+        while not done.acquire(timeout=0.01):
+            pass
+
+    assert not any(observe(lambda done: done.acquire()))
+    assert any(observe(loop))

@@ -1,0 +1,157 @@
+"""StallWatch and StragglerWatch on replayed pulses, for what needs NCCL, several nodes or hours."""
+
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+
+from rankwatch.diagnose.stall_views import RankView
+from rankwatch.recover.plan import Plan
+from rankwatch.settings import Settings
+from rankwatch.watch.stalls import StallWatch
+from rankwatch.watch.state import AttemptState, Process
+from rankwatch.watch.stragglers import StragglerWatch
+
+KEY = "0/nccl/0"
+NO_SUCH_PID = 1 << 23
+PENDING = [{"number": 7, "op": "all_reduce", "sizes": "Float[8]"}]
+
+
+class Replay:
+    host = "node0"
+    output_blocked = False
+
+    def __init__(self, feature, pids, world_size=2, **settings):
+        self.settings, self.memory, self.now = Settings(**settings), {}, 1000.0
+        self.attempt = AttemptState(1, Plan(), self.now)
+        self.events, self.findings, self.ended = {}, [], None
+        self.feature = feature(self)
+        for rank, pid in enumerate(pids):
+            process = Process(pid, "rank", 1, "python", self.now, rank, world_size=world_size)
+            self.attempt.processes[pid] = self.attempt.ranks[rank] = process
+            group = {"backend": "nccl", "members": f"0:{world_size}:1", "timeout": 600, "extended": True}
+            self.emit("group_sample", pid=pid, key=KEY, **group)
+
+    def emit(self, kind, **fields):
+        self.events[kind] = event = {"kind": kind, "at": self.now, **fields}
+        self.attempt.apply(event)
+        self.feature.on_event(event)
+
+    def say(self, text):
+        pass
+
+    def stack_of(self, pid):
+        return []
+
+    def warn(self, finding, key=""):
+        self.findings.append(finding)
+
+    def end_attempt(self, verdict, began_at=None):
+        self.ended = verdict
+
+    def pulse(self, rank, count, code="lock.acquire()", ran=False, pending=(), steps=3, **more):
+        quiet = {"stack": [["/job/train.py", 5, "main", code]], "ran": ran, "network": 0, "thread": 0, "cuda": True}
+        fields = {"groups": {KEY: count}, "pending": {KEY: list(pending)}, "quiet": quiet, **more}
+        self.emit("pulse", pid=self.attempt.ranks[rank].pid, progress={"steps": steps, "collectives": count}, **fields)
+
+    def run(self, seconds, each_second):
+        for _ in range(seconds):
+            self.now += 1
+            each_second()
+            self.feature.tick(self.now)
+        return self.ended and (self.ended.cause, self.ended.ranks)
+
+
+def one_waits(job):
+    job.pulse(0, 7, "loss.item()", pending=PENDING)
+    if 1 in job.attempt.ranks:
+        job.pulse(1, 6)
+
+
+@pytest.mark.parametrize(("ran", "expected"), [(False, ("hang", [0])), (True, None)])
+def test_cpu_spent_spinning_on_the_gpu_is_not_work_unless_python_runs_too(ran, expected):
+    spinner = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        job = Replay(StallWatch, [spinner.pid], 1, hang_timeout=4.0)
+
+        def second():
+            used = cpu_ticks(spinner.pid)
+            while cpu_ticks(spinner.pid) < used + 8:
+                time.sleep(0.02)
+            job.pulse(0, 6, "loss.item()", ran=ran)
+
+        assert job.run(9, second) == expected
+    finally:
+        spinner.kill()
+        spinner.wait()
+
+
+def cpu_ticks(pid):
+    with open(f"/proc/{pid}/stat") as file:
+        return sum(map(int, file.read().rpartition(")")[2].split()[11:13]))
+
+
+def test_the_late_rank_may_be_on_another_node():
+    job = Replay(StallWatch, [NO_SUCH_PID], hang_timeout=5.0)
+    assert job.run(60, lambda: one_waits(job)) is None
+    assert job.events["views_sample"]["stalled"]
+    assert job.events["activity_sample"]["ranks"][0] == {"doing": "waiting", "detail": "all_reduce #7, for rank 1"}
+    group = {"backend": "nccl", "members": "0:2:1", "count": 6}
+    remote = RankView(1, "node1", 2, progressed=True, quiet=60, still=60, idle=60, groups={KEY: group})
+    job.emit("remote_views_sample", views=[remote.to_json()], complete=True)
+    assert job.run(1, lambda: one_waits(job)) == ("hang", [1])
+    assert job.ended.hosts == ["node1"]
+
+
+def test_time_asleep_does_not_count():
+    job = Replay(StallWatch, [NO_SUCH_PID, NO_SUCH_PID + 1])
+    job.run(50, lambda: one_waits(job))
+    job.now += 86400
+    assert job.run(55, lambda: one_waits(job)) is None
+    assert job.run(10, lambda: one_waits(job)) == ("hang", [1])
+
+
+def test_blocked_output_holds_the_verdict_back():
+    job = Replay(StallWatch, [NO_SUCH_PID, NO_SUCH_PID + 1], hang_timeout=5.0)
+    job.output_blocked = True
+    assert job.run(900, lambda: one_waits(job)) is None
+    job.output_blocked = False
+    assert job.run(3, lambda: one_waits(job)) is None
+    assert job.run(5, lambda: one_waits(job)) is not None
+
+
+def test_the_watchdogs_lingering_is_not_waited_out():
+    job = Replay(StallWatch, [NO_SUCH_PID, NO_SUCH_PID + 1], hang_timeout="off")
+    assert job.run(30, lambda: one_waits(job)) is None
+    assert job.run(1, lambda: job.pulse(0, 8, timed_out=[KEY], steps=4)) == ("collective_timeout", [1])
+    assert [group.ranks for group in job.ended.stacks] == [[1], [0]]
+
+
+def train(job, seconds, lead, blocked=lambda rank: False):
+    """Three ranks take a step a second; `lead(rank)` is how far each is ahead when it is sampled."""
+
+    def second():
+        steps = int(job.now)
+        for rank in range(3):
+            job.pulse(rank, steps * 2 + lead(rank), steps=steps, counted_at=job.now, blocked=blocked(rank))
+
+    job.run(seconds, second)
+    return [finding.ranks for finding in job.findings]
+
+
+def test_a_rank_that_is_often_behind_is_a_straggler():
+    job = Replay(StragglerWatch, [1, 2, 3], 3)
+    assert train(job, 120, lambda rank: int(rank != 2 and job.now % 2)) == [[2]]
+    assert "in compute" in job.findings[0].summary
+
+
+def test_ranks_that_take_turns_at_being_last_are_not():
+    job, chance = Replay(StragglerWatch, [1, 2, 3], 3), random.Random(0)
+    assert train(job, 2000, lambda rank: int(chance.random() < 0.7)) == []
+
+
+def test_a_count_that_is_always_lower_needs_the_others_to_be_seen_waiting():
+    assert train(Replay(StragglerWatch, [1, 2, 3], 3), 200, lambda rank: int(rank != 2)) == []
+    assert train(Replay(StragglerWatch, [1, 2, 3], 3), 20, lambda rank: int(rank != 2), lambda rank: rank != 2) == [[2]]
