@@ -124,7 +124,7 @@ def _looked_up(frame: FrameType, line: int, dataset: Any) -> Iterator[str]:
 def _rows_at(dataset: Any, index: Any) -> Iterator[str]:
     """The sample's entries in each of the dataset's tables that has one for every sample."""
     for table in _attributes(dataset).values():
-        if _library_of(table) and getattr(table, "ndim", 1) and len(table) == len(dataset):
+        if _library_of(table) and getattr(table, "ndim", None) != 0 and len(table) == len(dataset):
             yield from _texts_in(_row(table, index, "iloc"))
 
 
