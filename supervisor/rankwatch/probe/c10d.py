@@ -111,10 +111,6 @@ def set_store_timeout(group: Any, timeout: Any) -> None:
     _optional(lambda: _table("pg_map")[group][1].set_timeout(timeout))
 
 
-def uses_cuda() -> bool:
-    return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))
-
-
 def _dump(backend: str, entries: bool, only_active: bool) -> bytes:
     dump = _optional(lambda: getattr(sys.modules["torch"]._C._distributed_c10d, _RECORDERS[backend]))
     return (dump and _optional(lambda: dump(entries, only_active))) or b"{}"

@@ -1,4 +1,4 @@
-"""Process groups: who this rank is, how many collectives it has entered, and where it is once progress stops."""
+"""Process groups: who this rank is, how many collectives it has entered, and which of them have not finished."""
 
 from __future__ import annotations
 
@@ -10,16 +10,14 @@ import threading
 import time
 import weakref
 
-from . import c10d, crashes, hooks, link, rank, recorder, stacks, state, timeouts
+from . import c10d, crashes, hooks, link, rank, recorder, state, timeouts, whereabouts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, Callable
 
-# Seconds without progress before the pulse carries a stack, and before the flight recorder is read.
-_STACK_AFTER = 0.5
-_RECORDER_AFTER = 1.5
+_RECORDER_AFTER = 1.5  # seconds without progress
 _WAITING_PLACES = (
     "torch/distributed/distributed_c10d.py",
     "torch/distributed/utils.py",
@@ -48,14 +46,14 @@ _counts: dict[str, int] = {}
 _collectives = 0
 _joining: dict[str, Any] | None = None
 _creating = 0
-_last_progress: tuple[object, float] = (None, 0.0)
 # Python ends a thread that wants the GIL during shutdown, and inside a torch call that aborts the process.
 _reading = _thread.RLock()
 _closed = False
 
 
 def install() -> None:
-    state.pulse_readers.append(_read)
+    state.pulse_readers.insert(0, _read)  # the other readers need to know whether there was progress
+    whereabouts.install()
     state.requests["operations"] = lambda request: link.emit("operations_sample", **_last_operations())
     atexit.register(_close)
     os.register_at_fork(after_in_child=_forget_in_child)
@@ -161,21 +159,16 @@ def _look_up(group: Any) -> _Group | None:
 
 
 def _read(pulse: dict[str, Any]) -> None:
-    global _last_progress
     with _reading:
-        if _closed and not _on_main_thread():
+        if _closed and not whereabouts.on_main_thread():
             pulse["progress"]["collectives"] = _collectives
             return
         now = time.monotonic()
         live = _count(pulse)
         pulse["blocked"] = bool(live or _creating) and _is_blocked(live)
-        progress = dict(pulse["progress"])
-        if progress != _last_progress[0]:
-            _last_progress = (progress, now)
-        quiet = now - _last_progress[1]
-        if quiet >= _STACK_AFTER and not _on_main_thread():
-            pulse["quiet"] = _whereabouts()
-        if quiet >= _RECORDER_AFTER:
+        if _creating:
+            pulse["joining"] = _describe_joining()
+        if whereabouts.quiet_for(pulse) >= _RECORDER_AFTER:
             _add_pending(pulse, live)
         if any("nccl" in known.backends for _, known in live):
             _add_nccl(pulse, live, now)
@@ -188,10 +181,6 @@ def _is_blocked(live: list[tuple[Any, _Group]]) -> bool:
         return True
     on_nccl = any("nccl" in known.backends for _, known in live)
     return on_nccl and any(enqueued > completed for enqueued, completed in c10d.recorder_status("nccl"))
-
-
-def _on_main_thread() -> bool:
-    return _thread.get_native_id() == os.getpid()
 
 
 def _count(pulse: dict[str, Any]) -> list[tuple[Any, _Group]]:
@@ -224,23 +213,12 @@ def _announce(group: Any, known: _Group) -> None:
             link.emit("group_sample", key=known.key(backend), backend=backend, members=known.ranks, **deadline)
 
 
-def _whereabouts() -> dict[str, Any]:
-    from . import liveness
-
-    found = {
-        "stack": stacks.main_stack(),
-        "ran": hooks.attempt(liveness.interpreter_ran),
-        "network": hooks.attempt(liveness.network_bytes),
-        "thread": _thread.get_native_id(),
-        "cuda": c10d.uses_cuda(),
-    }
-    if _creating:
-        connecting = timeouts.connecting or {}
-        # Neither extending nor tuning applies to the rendezvous.
-        timeout = connecting.get("own" if _joining else "timeout")
-        extended = connecting.get("extended") or timeout != connecting.get("timeout")
-        found["joining"] = {**(_joining or {}), "timeout": timeout, "extended": bool(extended)}
-    return found
+def _describe_joining() -> dict[str, Any]:
+    connecting = timeouts.connecting or {}
+    # Neither extending nor tuning applies to the rendezvous.
+    timeout = connecting.get("own" if _joining else "timeout")
+    extended = connecting.get("extended") or timeout != connecting.get("timeout")
+    return {**(_joining or {}), "timeout": timeout, "extended": bool(extended)}
 
 
 def _add_pending(pulse: dict[str, Any], live: list[tuple[Any, _Group]]) -> None:
@@ -264,7 +242,7 @@ def _last_operations() -> dict[str, Any]:
     """A gloo mismatch ends the ranks between two pulses, so these come with an exception, or on request."""
     with _reading:
         groups = [known for known in _known.values() if "gloo" in known.backends]
-        by_name = recorder.latest("gloo") if groups and (_on_main_thread() or not _closed) else {}
+        by_name = recorder.latest("gloo") if groups and (whereabouts.on_main_thread() or not _closed) else {}
     return {
         "members": {known.key("gloo"): known.ranks for known in groups if known.name in by_name},
         "operations": {known.key("gloo"): by_name[known.name] for known in groups if known.name in by_name},

@@ -61,10 +61,10 @@ class RankTracker:
     def _on_quiet(self, quiet: Json, clock: float, elapsed: float) -> None:
         self._probe_thread, self._cuda = quiet["thread"], quiet["cuda"]
         # The first reading only sets the flag that the next one finds.
-        if quiet["ran"] and self._stack:
+        if quiet.get("ran") and self._stack:
             self._ran_at = clock
         self._see(quiet["stack"], clock)
-        network, before = quiet["network"], self._network
+        network, before = quiet.get("network"), self._network
         transferring = network is not None and before is not None and network - before >= _NETWORK_BYTES * elapsed
         if transferring and self._transferring:
             self._worked("using the network", clock)
@@ -110,7 +110,7 @@ class RankTracker:
             hold=hold,
             stack=[] if silent and not self._dumped else stall_stacks.trimmed(self._stack),
             groups={key: self._group_view(key, clock, silent) for key in self.groups if key in self._counts},
-            joining=None if silent else pulse.get("quiet", {}).get("joining"),
+            joining=None if silent else pulse.get("joining"),
             loading=(pulse.get("data") or {}).get("waiting") is not None,
             worker=self._worker,
         )
