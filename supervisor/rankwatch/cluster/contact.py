@@ -1,0 +1,250 @@
+"""This supervisor's contact with the others, as the attempt loop uses it: ask and wait, and notice who is missing."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any, Callable
+
+from rankwatch.cluster.agreement import Answer, Gaps, Gone
+from rankwatch.cluster.chair import farewell_as_answer, meeting_place, member_name, views_interval
+from rankwatch.cluster.link import Link
+from rankwatch.cluster.member import Member
+from rankwatch.cluster.membership import Membership
+from rankwatch.cluster.messages import pack_views, unpack_views
+from rankwatch.cluster.news import Outbox, put_on_record
+from rankwatch.feature import Job
+from rankwatch.model import Json, Verdict
+from rankwatch.text import duration, printable
+
+NEWS_EVENT = "team_sample"
+_PATIENCE_WHEN_STOPPED = 2.0  # a scheduler's SIGKILL may be close behind
+_PATIENCE_AT_THE_END = 15.0
+_TELL_OF_WAIT_AFTER = 10.0
+_NEWS_INTERVAL = 5.0
+
+
+class Contact:
+    def __init__(self, job: Job, membership: Membership, secret: bytes, is_wanted: Callable[[], bool]) -> None:
+        self._job, self.membership = job, membership
+        first_round = 0 if job.memory.get("unfinished") else 1
+        self._member = Member(membership.index, job.host, first_round, job.settings.node_timeout)
+        self._link = Link(
+            membership,
+            self._member,
+            secret,
+            job.command.env,
+            job.settings.node_timeout,
+            lambda: job.emit(NEWS_EVENT),
+            is_wanted,
+        )
+        self.apart: str | None = None  # why there can be no agreement in this round
+        self._outbox = Outbox(job)
+        self._told: set[str] = set()
+        self._impatient_since: float | None = None
+        self._stop_deadline = math.inf
+        self._news_at = self._views_at = 0.0
+        self._views_passed_on = 0
+        self._stalled_since: float | None = None
+        self._views: list[Json] = []
+        self._has_started = self._has_joined = False
+        self._link.start()
+
+    # What is known.
+
+    @property
+    def state(self) -> Json:
+        return self._member.state
+
+    @property
+    def status(self) -> Json:
+        return self._member.topics.get("status", {}) if self._member.admitted else {}
+
+    @property
+    def is_chair(self) -> bool:
+        return self._link.chair is not None or self.membership.index == 0
+
+    @property
+    def leads(self) -> bool:
+        """The chair, or the next in line once the chair has fallen silent."""
+        if self.is_chair or not (self._member.admitted and self._link.chair_is_silent):
+            return self.is_chair
+        guests = list(self._member.topics["roster"]["members"].items())[1:]
+        return not guests or min(guests, key=lambda guest: guest[1][0] or 0)[0] == self._member.id
+
+    @property
+    def others_are_ending(self) -> bool:
+        farewell = self.status.get("farewell")
+        has_walked_out = farewell and not farewell["independent"] and farewell["verdict"]["cause"] != "none"
+        return bool(has_walked_out or self.status.get("ending") == self.state["round"])
+
+    @property
+    def another_is_saving(self) -> bool:
+        savers = self.status.get("saving", ())
+        return any(saver != self._member.id for saver in savers) and not self._chair_is_gone
+
+    @property
+    def silent(self) -> list[str]:
+        if self.status.get("farewell"):
+            return []
+        return [self._chair.name] if self._link.chair_is_silent else list(self.status.get("lost", ()))
+
+    @property
+    def overdue(self) -> str:
+        """Those that have not joined and are no longer waited for."""
+        link, settings = self._link, self._job.settings
+        limit = settings.join_timeout
+        if self._impatient_since is not None:
+            limit = min(limit, max(self._impatient_since, link.usable_since or 0) + settings.node_timeout)
+        return link.absent if link.clock > limit else ""
+
+    @property
+    def _chair_is_gone(self) -> bool:
+        return self._link.chair_is_silent or bool(self.status.get("farewell"))
+
+    @property
+    def _chair(self) -> Gone:
+        roster = self._member.topics.get("roster", {"host": self.membership.address, "ranks": []})
+        name = member_name(self.membership, None if self.membership.index is None else 0, roster["host"])
+        return Gone(name, roster["host"], roster["ranks"], (self.status.get("farewell") or {}).get("reason", ""))
+
+    def gaps(self) -> Gaps:
+        """For a member that has to decide without the chair."""
+        gone = [self._chair] if self._member.admitted and not self.is_chair and self._chair_is_gone else []
+        timeout = self._job.settings.node_timeout
+        return Gaps(gone, self._link.absent, False, timeout, meeting_place(self.membership))
+
+    def last_words(self) -> list[Answer]:
+        """The chair's verdict, if it has left with one."""
+        if not self.status.get("farewell") or not self.others_are_ending:
+            return []
+        return [farewell_as_answer(self._chair.host, self.status["farewell"], list(self._chair.ranks), 0.0)]
+
+    # Telling.
+
+    def update(self, **fields: Any) -> None:
+        if any(self.state[name] != value for name, value in fields.items()):
+            with self._link.changing() as member:
+                member.state.update(fields)
+
+    def begin_round(self) -> None:
+        with self._link.changing() as member:
+            number = member.state["round"] + (self._has_started or member.state["round"] == 0)
+            member.state.update(round=number, ending=False, stalled=False, saving=False, ranks=[])
+            if self._link.chair is not None:
+                self._link.chair.awaits_absent = True
+        if not self._has_started:
+            self._impatient_since = None
+        self._has_started, self.apart, self._views = True, None, []
+
+    def grow_impatient(self) -> None:
+        """From now on, members that have not joined get node_timeout rather than join_timeout."""
+        if self._impatient_since is None:
+            self._impatient_since = self._link.clock
+
+    def say_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            self._job.say(printable(text))
+            self._job.record("team", text=text)
+
+    def keep_up(self, at_once: bool = False) -> None:
+        """Pass on what has gathered, in both directions."""
+        link, now = self._link, time.monotonic()
+        for problem in link.problems:
+            self.say_once(f"warning: {problem}")
+        if not self._has_joined and self._member.admitted and not link.absent:
+            self._has_joined = True
+            self._job.record("team_joined", members=len(self._member.topics["roster"]["members"]), leads=self.leads)
+        if link.chair is not None:
+            while link.chair.news:
+                put_on_record(self._job, *link.chair.news.pop(0))
+        elif self._member.admitted and (at_once or now - self._news_at > _NEWS_INTERVAL):
+            self._news_at = now
+            while news := self._outbox.take():
+                with link.changing() as member:
+                    member.tell("news", news)
+        post = self._member.topics.get("views") if self._member.admitted else None
+        if post and post["number"] > self._views_passed_on and post["round"] == self.state["round"]:
+            self._views_passed_on = post["number"]
+            remote = [view for view in unpack_views(post) if view["rank"] not in self._job.attempt.ranks]
+            self._job.emit("remote_views_sample", views=remote, complete=not self.silent and not link.absent)
+
+    def share_views(self, views: list[Json], stalled: bool) -> None:
+        """Only while some node is stalled, so that a healthy job sends nothing but beats."""
+        now, interval = time.monotonic(), views_interval(self.membership.fewest)
+        self._views = views
+        self._stalled_since = (self._stalled_since or now) if stalled else None
+        self.update(stalled=stalled and now - (self._stalled_since or now) >= interval - 1)
+        wanted = self.state["stalled"] or self.status.get("stalled")
+        if wanted and self._member.admitted and now - self._views_at >= interval - 0.25:
+            self._views_at = now
+            with self._link.changing() as member:
+                member.tell("views", {"round": self.state["round"], **pack_views(views)})
+
+    # Agreeing.
+
+    def ask(self, step: str, value: Any) -> Any:
+        """Every member answers, and all get the same result. None if there is none; `apart` may then say why."""
+        is_before_start = not self._has_started
+        if self.apart is not None or (is_before_start and self.state["round"] > 0):
+            return None
+        self.keep_up(at_once=True)
+        with self._link.changing() as member:
+            member.answer(step, value)
+        began = time.monotonic()
+
+        def is_over() -> bool:
+            # Others that remember nothing have started without us; the chair will gather everyone again.
+            overtaken = is_before_start and self.state["round"] > 0
+            return overtaken or member.result is not None or self._reason_not_to_wait() is not None
+
+        while not self._job.wait_for(is_over, min(self._stop_deadline - time.monotonic(), 0.5)):
+            self._while_waiting(step, time.monotonic() - began)
+        self.keep_up()
+        if (result := member.result) is not None:
+            return result["value"]
+        self.apart = self._reason_not_to_wait()
+        return None
+
+    def _reason_not_to_wait(self) -> str | None:
+        if self._job.stop_signal is not None:
+            self._stop_deadline = min(self._stop_deadline, time.monotonic() + _PATIENCE_WHEN_STOPPED)
+            if time.monotonic() >= self._stop_deadline:
+                return "it was stopped from outside"
+        if self._chair_is_gone or (self.overdue and not self._member.admitted):
+            return self.gaps().obstacle or "there is no contact with the other nodes"
+        return None
+
+    def _while_waiting(self, step: str, waited: float) -> None:
+        link = self._link
+        self.keep_up()
+        if link.chair is not None and self.overdue:
+            with link.changing():
+                link.chair.awaits_absent = False
+        if step == "verdict" and not self.state["ending"]:  # for the others, if they still wait for these ranks
+            self.share_views([{**view, "state": "exited", "state_for": waited} for view in self._views], False)
+        if waited > _TELL_OF_WAIT_AFTER and link.absent:
+            self.say_once(f"waiting for {link.absent} to join at {meeting_place(self.membership)}")
+        elif waited > _TELL_OF_WAIT_AFTER and step == "verdict":
+            limit = duration(self._job.settings.node_timeout)
+            word = self.membership.member_word
+            self.say_once(f"waiting for the other {word}s to end; one that is silent for {limit} counts as gone")
+
+    def leave(self, verdict: Verdict, reason: str, independent: bool = False) -> None:
+        """Tell the others, stay while they need the store, and end the helper."""
+        if self.state["farewell"] is None:
+            self.keep_up(at_once=True)
+            self.update(farewell={"verdict": verdict.to_json(), "reason": reason, "independent": independent})
+        if not independent:
+            in_haste = self._job.stop_signal is not None or not self.is_chair
+            self._job.wait_for(
+                lambda: not self._link.is_needed, _PATIENCE_WHEN_STOPPED if in_haste else _PATIENCE_AT_THE_END
+            )
+            self.keep_up()
+            self._link.close()
+
+    def close_if_unneeded(self) -> None:
+        """After leaving as an independent task, which goes on."""
+        if self._member.admitted and not self._link.absent and not self._link.is_needed:
+            self._link.close()

@@ -1,0 +1,88 @@
+"""One supervisor's side of the exchange: what it has to say, and what it has heard. No I/O; time is passed in."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from rankwatch.cluster.chair import beat_interval
+from rankwatch.model import Json
+
+_MOST_UNSENT = 64
+_KNOCK_INTERVAL = 1.0
+
+
+class Member:
+    def __init__(self, index: int | None, host: str, first_round: int, node_timeout: float) -> None:
+        self.id = os.urandom(8).hex()
+        self.state: Json = {"index": index, "host": host, "round": first_round, "ranks": [], "farewell": None}
+        self.state.update(met=False, ending=False, stalled=False, saving=False)
+        self.admitted = False
+        self.heard_at = 0.0
+        self.topics: dict[str, Json] = {}  # the latest post of each
+        self._node_timeout = node_timeout
+        self._session = ""
+        self._number = 0
+        self._answer: Json = {}
+        self._unsent: list[Json] = []
+        self._sent: dict[str, Json] = {}
+        self._sent_at = 0.0
+
+    def answer(self, step: str, value: Any) -> None:
+        self._answer = {"round": self.state["round"], "step": step, "value": value}
+
+    @property
+    def result(self) -> Json | None:
+        """The chair's, for the step that was answered last."""
+        result = self.topics.get("result", {})
+        is_ours = all(result.get(name) == self._answer.get(name) for name in ("round", "step"))
+        return result if result and is_ours and self.admitted else None
+
+    @property
+    def waits(self) -> bool:
+        return self._answer.get("round") == self.state["round"] and self.result is None
+
+    def tell(self, kind: str, content: Json) -> None:
+        self._unsent = [*self._unsent[-_MOST_UNSENT:], {"kind": kind, **content}]
+
+    def repeat(self) -> None:
+        """After a new connection: what was sent before may not have arrived."""
+        self._sent = {}
+
+    def receive(self, topic: str, message: Json, now: float) -> bool:
+        """Returns whether it is news. A session counts only once its roster names this member, which no replay can."""
+        if message["session"] != self._session:
+            if self.admitted:
+                return False
+            self._session, self.topics, self._sent = message["session"], {}, {}
+        if message["number"] <= self.topics.get(topic, {}).get("number", 0):
+            return False
+        self.topics[topic], self.heard_at = message, now
+        if topic == "roster" and not self.admitted and self.id in message["members"]:
+            self.admitted = True
+            self.state["round"] = first_round = message["members"][self.id][1]
+            if self._answer.get("round"):
+                self._answer = {**self._answer, "round": first_round}
+        return self.admitted
+
+    def letters(self, now: float) -> list[Json]:
+        """What to send now."""
+        if not self._session:
+            return []
+        overdue = now - self._sent_at >= (beat_interval(self._node_timeout) if self.admitted else _KNOCK_INTERVAL)
+        if overdue and not self.admitted:
+            self.repeat()
+        letters: list[Json] = []
+        if self.admitted:
+            letters, self._unsent = self._unsent, []
+        for kind, content in (("state", dict(self.state)), ("answer", self._answer if self.admitted else {})):
+            if content and content != self._sent.get(kind):
+                self._sent[kind] = content
+                letters.append({"kind": kind, **content})
+        if overdue and not letters:
+            letters.append({"kind": "beat"})
+        for letter in letters:
+            self._number += 1
+            self._sent_at = now
+            letter.update(session=self._session, member=self.id, number=self._number)
+        return letters

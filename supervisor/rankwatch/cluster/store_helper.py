@@ -1,0 +1,155 @@
+"""The helper that holds torch's c10d store, or a connection to it, so that the supervisor need not import torch.
+
+It runs as a script on the job's interpreter, which may be Python 3.8 without rankwatch, and only passes text on.
+The host posts topics, which every guest fetches when they change; guests send letters, which only the host reads.
+
+In:   post TOPIC TEXT | letter TEXT | hurry 0 | hurry 1 | mark
+Out:  ready | topic TOPIC TEXT | letter TEXT | error TEXT | marked (all before the mark is done)
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from datetime import timedelta
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_MISSING = b"?"
+_HURRIED_PAUSE = 0.01
+_CALM_PAUSE = 0.1
+_LETTER_PATIENCE = 30.0  # for a guest that took a number and then died
+_MOST_LETTERS_AT_ONCE = 4096
+_TOPICS = (b"roster", b"result", b"status", b"views", b"pulse")
+
+
+def say(*words: bytes) -> None:
+    sys.stdout.buffer.write(b" ".join(words).replace(b"\n", b" ") + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def peek(store: Any, key: str) -> bytes:
+    """`get` would block on a missing key, and torch 1.13 has no `check`."""
+    return bytes(store.compare_set(key, _MISSING, _MISSING))
+
+
+class Host:
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._versions = dict.fromkeys(_TOPICS, 0)
+        self._numbered = 0
+        self._awaited: dict[int, float] = {}
+
+    def obey(self, verb: bytes, text: bytes) -> None:
+        topic, _, text = text.partition(b" ")
+        self._store.set(topic.decode(), text)
+        self._versions[topic] = (self._versions[topic] + 1) % 100_000
+        self._store.set("versions", b" ".join(b"%05d" % version for version in self._versions.values()))
+
+    def poll(self) -> None:
+        now = time.monotonic()
+        latest = min(self._store.add("letters", 0), self._numbered + _MOST_LETTERS_AT_ONCE - len(self._awaited))
+        self._awaited.update(dict.fromkeys(range(self._numbered + 1, latest + 1), now))
+        self._numbered = max(latest, self._numbered)
+        for number, since in list(self._awaited.items()):
+            text = peek(self._store, f"letter{number}")
+            if text != _MISSING:
+                self._store.delete_key(f"letter{number}")
+                say(b"letter", text)
+            if text != _MISSING or now - since > _LETTER_PATIENCE:
+                del self._awaited[number]
+
+
+class Guest:
+    def __init__(self, store: Any) -> None:
+        self._store = store
+        self._versions = dict.fromkeys(_TOPICS, b"00000")
+
+    def obey(self, verb: bytes, text: bytes) -> None:
+        self._store.set(f"letter{self._store.add('letters', 1)}", text)
+
+    def poll(self) -> None:
+        versions = peek(self._store, "versions").split()
+        for topic, version in zip(_TOPICS, versions) if len(versions) == len(_TOPICS) else ():
+            if version != self._versions[topic]:
+                self._versions[topic] = version
+                say(b"topic", topic, peek(self._store, topic.decode()))
+
+
+def open_store(address: str, port: int, listener: int | None) -> Any:
+    from torch.distributed import TCPStore
+
+    options: dict[str, Any] = {"timeout": timedelta(seconds=60), "wait_for_workers": False}
+    if listener is not None:
+        if "master_listen_fd" in (TCPStore.__init__.__doc__ or ""):
+            options["master_listen_fd"] = listener
+        else:  # before torch 2.1, the store binds its own socket, on every interface
+            os.close(listener)
+    return TCPStore(address, port, is_master=listener is not None, **options)
+
+
+def wait_for_host(address: str, port: int) -> None:
+    """Before torch is imported, so that a node that cannot reach the store does not pay for that."""
+    while True:
+        try:
+            socket.create_connection((address, port), timeout=5).close()
+            return
+        except OSError:
+            time.sleep(0.25)
+
+
+def read_orders(orders: queue.SimpleQueue[bytes]) -> None:
+    with open(0, "rb", closefd=False) as lines:
+        for line in lines:
+            orders.put(line.rstrip(b"\n"))
+    os._exit(0)
+
+
+def serve(address: str, port: int, listener: int | None) -> None:
+    orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=read_orders, args=(orders,), daemon=True).start()
+    if listener is None:
+        wait_for_host(address, port)
+    store = open_store(address, port, listener)
+    role = Guest(store) if listener is None else Host(store)
+    say(b"ready")
+    pause, next_poll = _CALM_PAUSE, 0.0
+    while True:
+        with contextlib.suppress(queue.Empty):
+            verb, _, text = orders.get(timeout=max(next_poll - time.monotonic(), 0)).partition(b" ")
+            if verb == b"hurry":
+                pause, next_poll = _HURRIED_PAUSE if text == b"1" else _CALM_PAUSE, 0.0
+            elif verb == b"mark":
+                store.add("letters", 0)  # `set` alone does not wait for the store
+                say(b"marked")
+            else:
+                role.obey(verb, text)
+        if time.monotonic() >= next_poll:
+            role.poll()
+            next_poll = time.monotonic() + pause
+
+
+def main(address: str, port: str, listener: str = "") -> None:
+    # A scheduler may signal every process of the job, and the supervisors must still agree afterwards.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    with contextlib.suppress(ImportError, OSError, AttributeError):  # for when torch holds the GIL at the end of input
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    try:
+        serve(address, int(port), int(listener) if listener else None)
+    except Exception as error:
+        say(b"error", f"{type(error).__name__}: {error}".partition("\n")[0].encode(errors="replace"))
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
