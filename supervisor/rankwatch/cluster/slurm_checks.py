@@ -65,9 +65,7 @@ def _misplaced_launcher(command: Command, slurm: Slurm) -> Mistake | None:
         summary = f"The command has {given}, but runs on {slurm.node} alone, so it would wait for the other nodes."
         return Mistake("no_srun", summary, "Put srun before rankwatch, and leave the node rank out.", fatal=True)
     if slurm.task_index and is_static(command) and command.option("node-rank") == "0" and _is_remote(command, slurm):
-        summary = (
-            f"{slurm.node} was given node rank 0, but is not the master. The job script's shell may have put it in."
-        )
+        summary = f"{slurm.node} has node rank 0, but is not the master. The job script's shell may have put the 0 in."
         return Mistake("node_rank", summary, "Leave the node rank out: it comes from the allocation.", fatal=True)
     return _idle_nodes(slurm) if most == 1 else None
 

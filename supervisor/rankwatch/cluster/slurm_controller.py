@@ -1,4 +1,4 @@
-"""Keep SLURM's latest word on the job at hand, without ever making the attempt loop wait for it."""
+"""Keep SLURM's latest word on the job at hand, on a thread of its own, since a busy controller can take minutes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Callable
 from rankwatch.cluster import slurm_policy
 from rankwatch.cluster.slurm import Slurm, SlurmError
 from rankwatch.cluster.slurm_formats import JobStatus, WarningSignal
+
+ANSWER_WAIT = 4.0  # the longest that the attempt loop waits for one
 
 _DEFAULT_KILL_WAIT = 30.0
 _INTERVAL = 300.0  # a limit can be changed while the job runs

@@ -41,6 +41,13 @@ def reserve(wind_down: float) -> float:
     return min(wind_down / 3, _LONGEST_RESERVE)
 
 
+def has_time(left: float, wind_down: float, startup: float, save_interval: float | None) -> bool:
+    """Whether a new attempt could reach a checkpoint. With no `save_interval`, the script saves when it is warned."""
+    if save_interval is None:
+        return left - wind_down > startup
+    return left > wind_down and left - reserve(wind_down) > startup + save_interval
+
+
 def is_near_limit(status: JobStatus, now: float) -> bool:
     """Whether a signal could be the warning that the job script asked for."""
     if status.end is None or status.limit is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,20 +14,25 @@ from rankwatch.feature import Job
 from rankwatch.model import Finding
 
 _FLUSH_WAIT = 5.0
+_LOOK_INTERVAL = 10.0
 _PAUSES = (1.0, 2.0, 4.0, 8.0)
 
 
 @dataclass
 class Requeue:
     slurm: Slurm
-    avoid: Sequence[str]  # nodes
     leads: bool
+    avoid: Sequence[str] = ()  # nodes
+    latest: float = 0.0  # until when the job's other work may go on, in seconds since the epoch
+    other_trials: bool = False  # the step's other tasks train on their own
 
     def carry_out(self, job: Job) -> None:
         if not self.leads:
             self._wait_for_lead()
             return
         job.flush(_FLUSH_WAIT)  # SLURM drops a requeued job's output
+        with contextlib.suppress(SlurmError):
+            self._wait_for_other_work()
         name = self.slurm.job_name
         for pause in (*_PAUSES, None):
             try:
@@ -46,6 +52,13 @@ class Requeue:
             except SlurmError as error:
                 advice = f"While it is pending: scontrol update JobId={name} ExcNodeList={','.join(nodes)}"
                 self._complain(job, f"Job {name} may run on {', '.join(avoid)} again: {error}.", advice)
+
+    def _wait_for_other_work(self) -> None:
+        """A requeue ends every step and task, and those of a sweep each need their own last save."""
+        while 0 < (left := self.latest - time.time()) < math.inf and self.slurm.status().running:
+            if not self.other_trials and not set(self.slurm.steps()) - {self.slurm.step_id}:
+                return
+            time.sleep(min(left, _LOOK_INTERVAL))
 
     def _requeue_once(self, job: Job) -> Sequence[str] | None:
         """The nodes that the job already avoids, or None if it must not be requeued."""

@@ -51,7 +51,6 @@ class Notice:
     """The allocation is about to end. Times are monotonic."""
 
     cause: str  # "time_limit" or "preempted"
-    since: float
     heard_at: float | None = None  # when a handler of the script's got the signal
     saved_at: float | None = None  # the first full checkpoint since
     steps_at_save: int = 0
@@ -64,10 +63,10 @@ class Notice:
         if self.saved_at is None:
             self.saved_at, self.steps_at_save = now, steps
 
-    def made_script_leave(self, now: float, steps: int) -> bool:
+    def made_script_leave(self, left_at: float, steps: int) -> bool:
         """For a script that has exited with status 0: whether it stopped because of the warning, with work left."""
         if self.heard_at is None:
             return False
         if self.saved_at is not None:
             return steps - self.steps_at_save <= _STEPS_TO_LEAVE
-        return now - self.heard_at <= _SECONDS_TO_LEAVE
+        return left_at - self.heard_at <= _SECONDS_TO_LEAVE

@@ -1,0 +1,126 @@
+"""The shipped examples on real SLURM: time limits, preemption and scancel. These mostly wait."""
+
+import os
+import signal
+
+import pytest
+
+from slurm_lab import JOBS
+
+pytestmark = pytest.mark.slurm
+TRAIN = JOBS / "train.py"
+FINISHED = ("none", [], "none")
+
+
+def last_save_of_first_allocation(lab):
+    second_start = next(index for index, line in enumerate(lab.trace) if "began" in line and "at 0" not in line)
+    return max(int(line.split()[1]) for line in lab.trace[:second_start] if line.startswith("saved"))
+
+
+def assert_went_on_after(cause, lab, job):
+    """Returns the step that it resumed from."""
+    assert job.wait() == "COMPLETED"
+    assert job.story() == [(cause, [], "requeue"), FINISHED]
+    assert job.field("Restarts") == "1"
+    step = last_save_of_first_allocation(lab)
+    assert job.resumed_from == [None, f"step_{step}.pt"]
+    assert any(f"began at {step} " in line for line in lab.trace)
+    return step
+
+
+def preempt(lab):
+    lab.sbatch("--partition=high", "--nodes=2", "--exclusive", "--wrap=true")
+
+
+def test_before_the_time_limit_two_nodes_save_requeue_once_and_resume(lab):
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", "--on-warning=save", options="--time=3")
+    assert assert_went_on_after("time_limit", lab, job) > 5
+    assert sorted(line for line in lab.trace if "warned" in line) == ["rank 0 warned", "rank 1 warned"]
+    assert job.story(1) == job.story()
+    (ending,) = job.events("allocation_ending")
+    assert ending["seconds_left"] <= 18  # a tenth of the limit
+
+
+@pytest.mark.parametrize("cgroups", [True, False])
+def test_slurms_warning_does_not_kill_a_script_with_no_handler(start_lab, cgroups):
+    lab = start_lab(cgroups=cgroups)  # without them, SLURM signals every process
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", options="--nodes=1 --signal=USR1@30")
+    job.wait_for_checkpoint()
+    job.run_out_of_time(30)
+    assert assert_went_on_after("time_limit", lab, job) == 5
+    (warning,), (end,) = job.events("allocation_ending"), job.events("fault")
+    assert end["t"] - warning["t"] > 10
+
+
+@pytest.mark.parametrize(("on_warning", "cgroups"), [("exit", False), ("requeue", True)])
+def test_a_script_may_answer_the_warning_by_leaving_or_by_its_own_requeue(start_lab, on_warning, cgroups):
+    lab = start_lab(cgroups=cgroups)
+    job = lab.submit(
+        "torchrun.sbatch", TRAIN, "--endless", f"--on-warning={on_warning}", options="-N1 --signal=USR1@90"
+    )
+    job.wait_for_checkpoint()
+    job.run_out_of_time(30)
+    assert assert_went_on_after("time_limit", lab, job) > 5
+    assert lab.trace.count("rank 0 warned") == 1
+
+
+def test_lightning_requeues_by_itself(lab):
+    options = "--nodes=1 --ntasks-per-node=1 --signal=USR1@90"
+    job = lab.submit("task_per_gpu.sbatch", JOBS / "lightning_train.py", options=options)
+    job.wait_for_checkpoint()
+    job.run_out_of_time(30)
+    assert job.wait() == "COMPLETED"
+    assert job.story() == [("time_limit", [], "requeue"), FINISHED]
+    assert job.field("Restarts") == "1"
+    assert "Requeued SLURM job" in job.output
+    assert lab.trace[0] == "began at 0" != lab.trace[1]
+
+
+def test_a_job_that_saved_nothing_runs_to_its_limit_and_is_not_requeued(lab):
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", "--save-every=0", options="--nodes=1 --time=1")
+    assert job.wait() == "TIMEOUT"
+    assert job.story() == [("time_limit", [], "stop")]
+    assert "no new checkpoint" in job.report()["attempts"][0]["reason"]
+
+
+def test_preemption_leaves_the_script_time_for_one_more_save(lab):
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", "--on-warning=save")
+    job.wait_for_checkpoint()
+    preempt(lab)
+    assert assert_went_on_after("preempted", lab, job) > 5
+
+
+def test_preemption_of_a_script_with_no_handler(lab):
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", options="--nodes=1")
+    job.wait_for_checkpoint()
+    preempt(lab)
+    assert assert_went_on_after("preempted", lab, job) == 5
+
+
+def test_a_grace_time_is_used_for_a_save_and_then_given_back(lab):
+    lab.run("scontrol", "update", "PartitionName=main", "GraceTime=900")  # longer than this test may take
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", "--on-warning=save", options="--nodes=1")
+    job.wait_for_checkpoint()
+    preempt(lab)
+    assert assert_went_on_after("preempted", lab, job) > 5
+
+
+def test_scancel_never_restarts(lab):
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", "--on-warning=save")
+    job.wait_for_checkpoint()
+    lab.run("scancel", job.id)
+    assert job.wait() == "CANCELLED"
+    assert job.story() == job.story(1) == [("terminated", [], "stop")]
+    assert (job.report()["outcome"], job.field("Restarts")) == ("stopped", "0")
+    assert "scancel" in job.report()["summary"]
+    assert not any("warned" in line for line in lab.trace)
+
+
+def test_an_attempt_with_no_time_to_reach_a_checkpoint_is_requeued_instead(lab):
+    # Its first checkpoint takes over a minute, and it is left with less.
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", "--slow-start=65", options="--nodes=1")
+    job.wait_for_checkpoint()
+    job.run_out_of_time(1, meanwhile=lambda: os.kill(job.events("rank")[0]["pid"], signal.SIGKILL))
+    assert job.wait() == "COMPLETED"
+    assert job.story() == [("killed", [0], "requeue"), FINISHED]
+    assert "too little time" in job.output
