@@ -91,5 +91,5 @@ requeue_margin: auto
 notify_command: null
 # A webhook that gets the same as Slack-compatible JSON.
 notify_webhook: null
-# A file for Prometheus' text collector, with the live figures.
+# A file for Prometheus' text collector, with the live figures. {run} and {host} in it are filled in.
 prometheus_file: null

@@ -24,6 +24,7 @@ from rankwatch.watch.output_log import own_signatures
 _LAUNCHER_GRACE = 10.0  # to print its own summary and exit
 _OUTPUT_GRACE = 1.0
 _TWIN_GRACE = 0.3  # for other ranks that are about to raise the same exception
+_SAME_BLOW = 1.0
 _NO_RANK_NOTICE = 300.0
 _SCRIPT_NOT_RERUN = "a script is never run twice; set rerun_script if that is safe for this one"
 
@@ -182,6 +183,8 @@ class AttemptLoop:
         self._clock.mark("stop")
         if ordered:
             return ordered[0]
+        if stage.stop_signal is not None and stage.stop_at - attempt.fault_at < _SAME_BLOW:
+            return failures.stopped_by(stage.stop_signal)  # sent to every process, it reached the ranks first
         if not failures.culprit_is_known(attempt) or stage.command.option("tee"):
             stage.handle_until(lambda: attempt.status is not None, shutdown.SURVIVOR_GRACE)
         stage.handle_until(lambda: stage.run.output.drained, _OUTPUT_GRACE)

@@ -171,7 +171,7 @@ def test_a_failure_is_found_wherever_the_ranks_output_goes(tmp_path, options, un
 
 
 def test_the_launchers_own_max_restarts_becomes_ours(tmp_path):
-    fail = "echo $TORCHELASTIC_MAX_RESTARTS; kill -9 $$"
+    fail = "echo $TORCHELASTIC_MAX_RESTARTS; kill -9 0"
     job = run(tmp_path, "torchrun", "--standalone", "--max-r=1", "--no-python", "sh", "-c", fail)
 
     assert (job.stdout, job.verdicts) == ("0\n0\n", [("killed", [0])] * 2)

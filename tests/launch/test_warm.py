@@ -35,7 +35,7 @@ import package, rankwatch
 with open("seen", "a") as seen:
     print(json.dumps({{
         "warm": package.IMPORTED_AT < began, "setting": package.SETTING, "argv": sys.argv, "cwd": os.getcwd(),
-        "env": {{k: v for k, v in os.environ.items() if not k.startswith(("_RANKWATCH", "TORCHELASTIC", "MASTER_PORT"))}},
+        "env": {{k: v for k, v in os.environ.items() if not k.startswith(("_RANKW", "TORCHELASTIC", "MASTER_PORT"))}},
         "nice": os.nice(0), "oom": open("/proc/self/oom_score_adj").read(), "random": random.random(),
         "files": [os.fstat(number).st_mode for number in (0, 1, 2)], "path": sys.path, "name": __name__,
         "signals": [signal.getsignal(number) == signal.SIG_DFL for number in (1, 2, 10, 15)], "uid": os.getuid(),

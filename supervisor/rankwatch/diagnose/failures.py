@@ -170,6 +170,7 @@ def _judge_command(attempt: AttemptState, from_output: Verdict | None, signature
     if status < 0:
         verdict = judge_signal(-status, None, root.dump if root else "")
         verdict.summary = f"{subject} was ended by {signal_name(-status)}."
+        verdict.evidence[:1] = [Evidence(f"{subject} ended with {signal_name(-status)}", "exit status")]
         return _with_output(verdict, from_output)
 
     raised = [process for process in attempt.processes.values() if process.exception and process.role != "worker"]

@@ -28,10 +28,14 @@ def exit_status(wait_status: int) -> int:
 
 def _reporting_waitpid(waitpid: Callable[[int, int], tuple[int, int]]) -> Callable[[int, int], tuple[int, int]]:
     # Bound now: `Popen.__del__` may call this while the interpreter clears our globals.
-    attempt, report = hooks.attempt, _report_exit
+    attempt, hide, report = hooks.attempt, hooks.hide_own_frame, _report_exit
 
     def wrapper(pid: int, options: int) -> tuple[int, int]:
-        child, status = waitpid(pid, options)
+        try:
+            child, status = waitpid(pid, options)
+        except BaseException as error:
+            hide(error)
+            raise
         if child:
             attempt(report, child, status)
         return child, status
@@ -45,12 +49,16 @@ def _report_exit(child: int, status: int) -> None:
 
 
 def _reporting_kill(kill: Callable[[int, int], None]) -> Callable[[int, int], None]:
-    attempt, announce = hooks.attempt, _announce_signal
+    attempt, hide, announce = hooks.attempt, hooks.hide_own_frame, _announce_signal
 
     def wrapper(pid: int, signal: int) -> None:
         if signal:
             attempt(announce, pid, signal)
-        kill(pid, signal)
+        try:
+            kill(pid, signal)
+        except BaseException as error:
+            hide(error)
+            raise
 
     return wrapper
 

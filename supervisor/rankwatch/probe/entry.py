@@ -99,7 +99,7 @@ def _start_in_launcher() -> None:
 def _start_in_program(program: str) -> None:
     from . import rank
 
-    _install("resume")
+    _install("resume", "whereabouts")
     if _is_launchers_worker(program):
         hooks.attempt(rank.become_rank)
 

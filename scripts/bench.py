@@ -1,0 +1,253 @@
+#!/usr/bin/env python
+"""rankwatch against bare torchrun and NVIDIA's ft_launcher: the same job and fault, interleaved in one run.
+
+    .venv/bin/python scripts/bench.py [MEASURE ...] [--rounds N]
+
+It runs in a network namespace that has only loopback, since the launchers listen on every interface.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from jobs import BIN, Job, Tail, free_port
+
+JOB = Path(__file__).absolute().with_name("bench_job.py")
+PEERS_FOLDER = JOB.parent.parent / ".venv-peers"
+PEER_PACKAGES = ("nvidia-resiliency-ext==0.4.1", "defusedxml")
+PEERS = ("torchrun", "ft_launcher")
+CONTENDERS = (*PEERS, "rankwatch cold", "rankwatch warm")
+
+
+class Step(NamedTuple):
+    pid: int
+    number: int
+    at: float
+    cpu: float
+
+
+class Bench:
+    def __init__(self, scratch: Path, args: argparse.Namespace) -> None:
+        self._folders = (scratch / str(number) for number in itertools.count())
+        self.args = args
+
+    @contextlib.contextmanager
+    def start(self, contender: str, *arguments: object, ranks: int = 2, script: Path = JOB) -> Iterator[Job]:
+        launch = ["--nnodes=1", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+        launch += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--max-restarts=100", script, *arguments]
+        # Without this, torchrun's own restart works only now and then.
+        variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+        if contender == "ft_launcher":
+            program = [PEERS_FOLDER / "bin/ft_launcher"]
+            variables["PYTHONPATH"] = PEERS_FOLDER
+        elif contender == "torchrun":
+            program = [BIN / "torchrun"]
+        else:
+            mode = {"rankwatch cold": "off", "rankwatch warm": "on", "rankwatch": "auto"}[contender]
+            program = [BIN / "rankwatch", f"--warm-restart={mode}"]
+        with Job(next(self._folders), [*program, *launch], **variables) as job:
+            yield job
+
+    def rounds(self, *contenders: str) -> Iterator[str]:
+        for number in range(self.args.rounds):
+            yield from contenders if number % 2 == 0 else reversed(contenders)
+
+    def restart(self, *arguments: str) -> None:
+        """From SIGKILL of rank 1 to the next training step of a new rank 0."""
+        times = defaultdict(list)
+        for contender in self.rounds(*CONTENDERS):
+            with self.start(contender, f"--backend={self.args.backend}", *arguments) as job:
+                first, second = steps_of(job, 0), steps_of(job, 1)
+                job.wait_for(lambda job=job: (job.folder / "last.pt").exists(), "a checkpoint")
+                if contender == "torchrun":
+                    times["fresh torchrun, to its first step"].append(first.read()[0].at - job.started)
+                if contender == "rankwatch warm":
+                    job.wait_for(lambda job=job: job.events("spare_ready"), "the spare")
+                old = first.read()[-1].pid
+                killed_at = time.monotonic()
+                os.kill(second.read()[-1].pid, signal.SIGKILL)
+                job.wait_for(lambda first=first, old=old: first.read()[-1].pid != old, "the restart", poll=0.5)
+                resumed = next(step for step in first.read() if step.pid != old)
+                assert resumed.number > 1, "it started from the beginning"
+                times[contender].append(resumed.at - killed_at)
+                if contender == "rankwatch warm":
+                    print("    phases:", job.wait_for(lambda job=job: job.events("recovered"), "timing")[0]["phases"])
+        medians = show(times, "s")
+        print(f"  warm / fastest peer: {medians['rankwatch warm'] / min(medians[peer] for peer in PEERS):.3f}")
+        print(
+            f"  cold - fresh torchrun: {medians['rankwatch cold'] - medians['fresh torchrun, to its first step']:+.2f} s"
+        )
+
+    def trainer(self) -> None:
+        """The same, with a script that imports transformers.Trainer."""
+        self.restart("--trainer")
+
+    def deadlock(self) -> None:
+        """From ranks entering different collectives to the verdict. The peers wait for the collective's timeout."""
+        times = []
+        for contender in self.rounds("rankwatch cold"):
+            with self.start(contender, "--deadlock-at=50") as job:
+                ended = job.wait_for(lambda job=job: job.events("attempt_ended"), "the verdict")[0]
+                assert ended["verdict"]["cause"] == "collective_mismatch", ended
+                times.append(time.monotonic() - steps_of(job, 0).read()[-1].at)
+        show({"rankwatch": times}, "s")
+
+    def step(self) -> None:
+        """The mean time of a step of about 10 ms; and the memory and CPU of the supervisor and its helpers."""
+        times, costs = defaultdict(list), defaultdict(list)
+        for contender in self.rounds("torchrun", "rankwatch cold"):
+            with self.start(contender, "--step-time=0.009", "--save-every=0") as job:
+                steps = steps_of(job, 0)
+                job.wait_for(lambda steps=steps: len(steps.read()) > 200, "the warm-up", poll=0.5)
+                ours = supervisor_processes(job) if contender != "torchrun" else []
+                first, used = len(steps.read()), sum(map(cpu_seconds, ours))
+                time.sleep(self.args.step_seconds)
+                used = sum(map(cpu_seconds, ours)) - used
+                timed = steps.read()[first:]
+                times[contender].append((timed[-1].at - timed[0].at) / (len(timed) - 1) * 1000)
+                if ours:
+                    costs["% of a core"].append(used / self.args.step_seconds * 100)
+                    costs["MB resident, supervisor"].append(ours[0].memory_info().rss / 1e6)
+                    costs["MB with its helpers (PSS)"].append(sum(p.memory_full_info().pss for p in ours) / 1e6)
+        medians = show(times, "ms")
+        print(f"  ratio: {medians['rankwatch cold'] / medians['torchrun']:.4f}")
+        show(costs, "")
+
+    def probe(self) -> None:
+        """CPU time added to a step, with both contenders on one core at once so that drift cancels."""
+        added = []
+        arguments = ("--step-time=0", "--save-every=0")
+        for _ in range(self.args.rounds):
+            with (
+                self.start("torchrun", *arguments, ranks=1) as bare,
+                self.start("rankwatch cold", *arguments, ranks=1) as ours,
+            ):
+                logs = [steps_of(bare, 0), steps_of(ours, 0)]
+                ours.wait_for(lambda logs=logs: all(len(log.read()) > 500 for log in logs), "the warm-up")
+                for log in logs:
+                    for thread in psutil.Process(log.read()[0].pid).threads():
+                        os.sched_setaffinity(thread.id, {min(os.sched_getaffinity(0))})
+                firsts = [len(log.read()) for log in logs]
+                time.sleep(self.args.step_seconds / 2)
+                runs = [log.read()[first:] for log, first in zip(logs, firsts)]
+                bare_step, our_step = ((run[-1].cpu - run[0].cpu) / (len(run) - 1) * 1e6 for run in runs)
+                added.append(our_step - bare_step)
+        show({"added to a step": added}, "µs")
+
+    def launch(self) -> None:
+        """From the command's start to the first line of the script in the last rank."""
+        times = defaultdict(list)
+        script = next(self._folders).with_suffix(".py")
+        script.write_text("import os, time\nopen('began-' + os.environ['RANK'], 'w').write(str(time.monotonic()))\n")
+        for contender in itertools.chain(*(self.rounds("torchrun", "rankwatch") for _ in range(4))):
+            program = [BIN / contender, "--nproc-per-node=2", f"--master-port={free_port()}", script]
+            with Job(next(self._folders), program) as job:  # a static rendezvous has no random delay
+                assert job.process.wait() == 0
+                times[contender].append(
+                    max(float(file.read_text()) for file in job.folder.glob("began-*")) - job.started
+                )
+        medians = show(times, "s")
+        print(f"  rankwatch - torchrun: {medians['rankwatch'] - medians['torchrun']:+.3f} s")
+
+    def useful(self) -> None:
+        """The share of a run, from its first step, spent on steps that were kept. Rank 1 is killed every 30 s."""
+        for contender in self.args.contenders:
+            with self.start(contender) as job:
+                first, second = steps_of(job, 0), steps_of(job, 1)
+                began = job.wait_for(first.read, "the first step")[0].at
+                kills = 0
+                for due in range(15, self.args.useful_seconds, 30):
+                    time.sleep(max(began + due - time.monotonic(), 0))
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(second.read()[-1].pid, signal.SIGKILL)
+                        kills += 1
+                time.sleep(max(began + self.args.useful_seconds - time.monotonic(), 0))
+                steps = first.read()
+            # A step that was taken again counts once, and for no more than a usual step's time.
+            gaps = {new.number: new.at - old.at for old, new in zip(steps, steps[1:]) if new.pid == old.pid}
+            usual = statistics.median(gaps.values())
+            by_time, by_steps = sum(gaps.values()), steps[-1].number * usual
+            print(
+                f"  {contender:16} {by_time / self.args.useful_seconds:6.1%} by time, "
+                f"{by_steps / self.args.useful_seconds:6.1%} at the median step time; {steps[-1].number} steps, {kills} kills"
+            )
+
+
+MEASURES = ("launch", "probe", "step", "restart", "trainer", "deadlock", "useful")
+
+
+def steps_of(job: Job, rank: int) -> Tail:
+    def parse(line: str) -> Step:
+        pid, number, at, cpu = line.split()
+        return Step(int(pid), int(number), float(at), float(cpu))
+
+    return Tail(job.folder / f"steps-{rank}", parse)
+
+
+def supervisor_processes(job: Job) -> list[psutil.Process]:
+    supervisor = psutil.Process(job.process.pid)
+    return [supervisor, *supervisor.children()]
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    """In nanoseconds from the scheduler: the usual clock ticks are too coarse for a hundredth of a core."""
+    threads = Path(f"/proc/{process.pid}/task").iterdir()
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
+
+
+def show(samples: dict[str, list[float]], unit: str) -> dict[str, float]:
+    medians = {name: statistics.median(values) for name, values in samples.items()}
+    for name, values in samples.items():
+        print(f"  {name:36} {medians[name]:8.3f} {unit:2} ({min(values):.3f} to {max(values):.3f}, n={len(values)})")
+    return medians
+
+
+def enter_private_network() -> None:
+    if os.environ.get("BENCH_IN_NAMESPACE"):
+        return
+    if not (PEERS_FOLDER / "bin/ft_launcher").exists():
+        install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", PEERS_FOLDER, *PEER_PACKAGES]
+        subprocess.run(install, check=True)
+    as_user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    # Without a second address on lo, name look-ups that ask for a configured address fail.
+    setup = 'ip link set lo up && ip addr add 127.0.1.1/8 dev lo && exec "$@"'
+    command = ["unshare", "--net", *as_user, "sh", "-c", setup, "sh", sys.executable, "-u", *sys.argv]
+    os.execvpe(command[0], command, {**os.environ, "BENCH_IN_NAMESPACE": "1"})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)}; all by default")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--backend", choices=("gloo", "nccl"), default="gloo", help="for restart and trainer")
+    parser.add_argument("--step-seconds", type=float, default=15)
+    parser.add_argument("--useful-seconds", type=int, default=300)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="for useful")
+    args = parser.parse_args()
+    for unknown in set(args.measures) - set(MEASURES):
+        parser.error(f"no measure is called {unknown}")
+    enter_private_network()
+    with tempfile.TemporaryDirectory(prefix="rankwatch-bench-") as scratch:
+        bench = Bench(Path(scratch), args)
+        for name in args.measures or MEASURES:
+            print(f"{name}: {getattr(bench, name).__doc__}")
+            getattr(bench, name)()
+
+
+if __name__ == "__main__":
+    main()
