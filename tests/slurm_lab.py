@@ -58,8 +58,8 @@ class Lab:
     def sbatch(self, *arguments):
         return self.job(self.run("sbatch", "--parsable", *arguments).stdout.strip())
 
-    def job(self, number):
-        return Job(self, number)
+    def job(self, number, within=""):
+        return Job(self, number, self.folder / within)
 
     @property
     def trace(self):
@@ -68,9 +68,9 @@ class Lab:
 
 
 class Job:
-    def __init__(self, lab, number):
+    def __init__(self, lab, number, cwd):
         self._lab, self.id = lab, number
-        self.run_dir = lab.folder / "rankwatch-runs" / f"slurm-{number}"
+        self.run_dir = cwd / "rankwatch-runs" / f"slurm-{number}"
 
     def field(self, name):
         shown = self._lab.run("scontrol", "--oneliner", "show", "job", self.id).stdout

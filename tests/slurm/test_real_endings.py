@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from harness import wait_until
 from slurm_lab import JOBS
 
 pytestmark = pytest.mark.slurm
@@ -62,6 +63,48 @@ def test_a_script_may_answer_the_warning_by_leaving_or_by_its_own_requeue(start_
     job.run_out_of_time(30)
     assert assert_went_on_after("time_limit", lab, job) > 5
     assert lab.trace.count("rank 0 warned") == 1
+
+
+def test_a_limit_that_strikes_unannounced_still_requeues(lab):
+    job = lab.submit("torchrun.sbatch", TRAIN, "--endless", options="--nodes=1")
+    job.wait_for_checkpoint()
+    job.run_out_of_time(1)
+    assert assert_went_on_after("time_limit", lab, job) == 5
+    assert "reached its time limit" in job.report()["attempts"][0]["summary"]
+
+
+def test_sigterm_is_a_warning_where_the_job_script_asks_for_it(lab):
+    line = f"srun rankwatch {TRAIN} --endless --on-warning=exit --warning=SIGTERM"
+    (lab.folder / "job.sbatch").write_text(f"#!/bin/sh\n#SBATCH --signal=TERM@90 --time=30 -c2\n{line}\n")
+    job = lab.sbatch("job.sbatch")
+    job.wait_for_checkpoint()
+    job.run_out_of_time(30)
+    assert assert_went_on_after("time_limit", lab, job) > 5
+
+
+def test_one_task_of_an_array_is_requeued_alone(lab):
+    # The last task has the array's own id, which to scontrol means every task.
+    line = f"[ $SLURM_ARRAY_TASK_ID = 0 ] || srun rankwatch {TRAIN} --endless --on-warning=exit"
+    array = lab.sbatch("--array=0-1", "--time=30", "--signal=USR1@90", "-c2", f"--wrap={line}")
+    job = lab.job(f"{array.id}_1")
+    wait_until(lambda: job.events("checkpoint"), "a checkpoint")
+    job.run_out_of_time(30)
+    assert assert_went_on_after("time_limit", lab, job) > 5
+    assert lab.job(f"{array.id}_0").field("Restarts") == "0"
+
+
+def test_steps_side_by_side_each_get_their_last_save(lab):
+    step = f"srun --nodes=1 --ntasks=1 rankwatch --standalone {TRAIN} --endless --on-warning=exit"
+    lines = [f"(mkdir -p {name}; cd {name}; {step} --steps={steps}) &" for name, steps in (("a", 3), ("b", 4))]
+    job = lab.sbatch("--nodes=2", "--time=30", "--signal=USR1@90", f"--wrap={' '.join(lines)} wait")
+    trials = [lab.job(job.id, within=name) for name in "ab"]
+    for trial in trials:
+        trial.wait_for_checkpoint()
+    job.run_out_of_time(30)
+    assert (job.wait(), job.field("Restarts")) == ("COMPLETED", "1")
+    for trial in trials:
+        assert trial.story() == [("time_limit", [], "requeue"), FINISHED]
+        assert trial.resumed_from[1] not in (None, "step_5.pt")
 
 
 def test_lightning_requeues_by_itself(lab):

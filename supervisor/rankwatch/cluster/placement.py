@@ -99,6 +99,10 @@ def make_run_folder(folder: Path) -> None:
 
 
 def _has_other_nodes(command: Command) -> bool:
+    if command.launcher == "accelerate" and not command.option("nnodes"):  # its config file may say so
+        from rankwatch.cluster.membership import membership_of
+
+        return membership_of(command, Settings()) is not None
     return (command.option("nnodes") or "1") not in ("1", "1:1")
 
 

@@ -23,6 +23,7 @@ from rankwatch.recover.plan import Plan
 from rankwatch.text import duration
 from rankwatch.watch.state import Event
 
+_SUBMITIT = "submitit.core._submit"
 # How a job looks when SLURM ends it, or when a handler leaves in its own way.
 _MAY_COME_FROM_OUTSIDE = (
     "dataloader_worker_died",
@@ -189,6 +190,10 @@ class Scheduler(Feature):
 
     def _submitit_gave_up(self) -> bool:
         return any(event["error"] == "UncompletedJobError" for event in self.job.attempt.events("result_held"))
+
+    def carry_out(self, plan: Plan) -> None:
+        if plan.arguments and self.job.command.script == _SUBMITIT:  # its command line is not the script's
+            plan.probe["parsed_arguments"], plan.arguments = plan.arguments, {"remove": {}, "add": []}
 
     def attempt_recorded(self) -> None:
         action = self.job.report().attempts[-1].action

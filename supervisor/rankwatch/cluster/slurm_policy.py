@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwatch.cluster.slurm_formats import JobStatus, WarningSignal
 from rankwatch.model import Evidence, Verdict
@@ -46,6 +46,13 @@ def has_time(left: float, wind_down: float, startup: float, save_interval: float
     if save_interval is None:
         return left - wind_down > startup
     return left > wind_down and left - reserve(wind_down) > startup + save_interval
+
+
+def with_limit(status: JobStatus, limit: float | None) -> JobStatus:
+    """The same allocation after a change of its time limit."""
+    if status.end is None or status.limit is None or limit is None:
+        return status
+    return replace(status, limit=limit, end=status.end - status.limit + limit)
 
 
 def is_near_limit(status: JobStatus, now: float) -> bool:

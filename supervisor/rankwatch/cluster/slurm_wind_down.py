@@ -114,7 +114,10 @@ class WindDown:
         self._signalled_at[number] = now
         # Pass it on before asking why it came: ranks that save together must get it together.
         heard = listeners(command, attempt, number) if delivered else send_first_handled(command, attempt, [number])
-        status = self._controller.ask(ANSWER_WAIT) or self._controller.status
+        before = self._controller.status
+        status = self._controller.ask(ANSWER_WAIT) or before
+        if heard and status and before and status.restarts > self._slurm.restart_count:  # the handler was quicker
+            status = policy.with_limit(before, status.limit)
         cause = policy.warned_of(number, status, self._controller.warning, time.time()) if status else None
         if cause is not None:
             notice = self._give_notice(cause)

@@ -1,4 +1,4 @@
-"""Under SLURM: survive the warning signal without a handler, and keep submitit from reporting a failure too soon."""
+"""Under SLURM: survive the warning signal without a handler, and let a submitit job be restarted."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
-from . import hooks, link, state
+from . import commands, hooks, link, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _SHIELDED = "_RANKWATCH_SHIELDED"
 def install() -> None:
     _shield()
     if os.path.isdir(state.directory):
-        hooks.when_imported("submitit.core.utils", _hold_back_errors)
+        hooks.when_imported("submitit.core.utils", _serve_submitit)
 
 
 def _shield() -> None:
@@ -45,8 +45,29 @@ def _shield() -> None:
     os.environ[_SHIELDED] = " ".join(shielded)
 
 
-def _hold_back_errors(utils: ModuleType) -> None:
+def _serve_submitit(utils: ModuleType) -> None:
+    import argparse
+
     hooks.wrap(utils, "temporary_save_path", _holding_back)
+    hooks.wrap(argparse.ArgumentParser, "parse_known_args", _adding_arguments)
+
+
+def _adding_arguments(parse: Callable[..., Any]) -> Callable[..., Any]:
+    """The script's arguments travel in submitit's pickle, so the resume option can be added only as they are parsed."""
+
+    def edited(parser: Any, args: Any) -> Any:
+        edit = state.plan.get("parsed_arguments")
+        if not edit or not any(word.partition("=")[0] in parser._option_string_actions for word in edit["add"]):
+            return None
+        if args is not None:
+            return commands.edit_arguments(list(args), edit)
+        sys.argv[1:] = commands.edit_arguments(sys.argv[1:], edit)
+        return None
+
+    def wrapper(parser: Any, args: Any = None, namespace: Any = None) -> Any:
+        return parse(parser, hooks.attempt(edited, parser, args) or args, namespace)
+
+    return wrapper
 
 
 def _holding_back(save_path: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -19,6 +19,7 @@ parser.add_argument("--fault", choices=["exception", "oom", "ecc"], help="strike
 parser.add_argument("--endless", action="store_true", help="in the first allocation, idle along from step 7 on")
 parser.add_argument("--on-warning", choices=["save", "exit", "requeue"])
 parser.add_argument("--slow-start", type=float, default=0, help="seconds, in the first allocation")
+parser.add_argument("--warning", default="SIGUSR1")
 args = parser.parse_args()
 
 
@@ -51,7 +52,7 @@ if "RANK" not in os.environ:
     os.environ["MASTER_PORT"] = str(15000 + int(os.environ["SLURM_JOB_ID"]))
 warnings = []
 if args.on_warning:
-    signal.signal(signal.SIGUSR1, lambda *_: (warnings.append(1), note(f"rank {rank} warned")))
+    signal.signal(signal.Signals[args.warning], lambda *_: (warnings.append(1), note(f"rank {rank} warned")))
 
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
