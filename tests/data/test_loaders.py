@@ -78,3 +78,13 @@ def test_workers_that_are_not_forked_give_the_same_numbers(tmp_path, start_metho
     result, _ = iterate(tmp_path, f"--start-method={start_method}")
 
     assert (result["seen"], result["random"]) == (expected["seen"], expected["random"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["lightning", "trainer"])
+def test_the_cap_holds_and_a_sample_is_named_under_a_framework(tmp_path, framework):
+    job = run(tmp_path, "--max-restarts=0", "--", sys.executable, JOB.with_name("trainers.py"), framework)
+
+    assert [path.name for path in tmp_path.glob("loaded-in-*")] == ["loaded-in-rank"]
+    assert [(loader["workers"], loader["script_workers"]) for loader in job.events("loader")] == [(0, 3)]
+    assert (job.report["cause"], job.report["sample"]["index"]) == ("dataloader_error", 5)
