@@ -23,6 +23,8 @@ for _ in range(3):
         while order := os.read(0, 1):
             if order == b"c":
                 shared[: 100 << 20 : 4096] = bytes(25600)
+            elif order == b"d":
+                shared[100 << 20 : 160 << 20 : 4096] = bytes(15360)
             else:
                 kept.append(b"x" * (50 << 20))
             os.write(1, b"done\\n")
@@ -39,6 +41,7 @@ def family(tmp_path):
         with subprocess.Popen(cgroup.program(sys.executable, "-c", FAMILY), cwd=tmp_path, **pipes) as process:
             workers = frozenset(int(process.stdout.readline()) for _ in range(3))
             sampler = MemorySampler(MemoryScope(process.pid))
+            sampler._credit = 2.0  # for a machine on which exact readings are slow
             sampler.targets = {0: Target(process.pid, workers)}
 
             def order(letter):
@@ -78,9 +81,19 @@ def test_pages_that_a_worker_copies_are_noticed_though_its_resident_size_stays(f
     assert 200 < share["own"] < 230
 
 
+def test_further_copying_is_estimated_between_exact_readings(family, monkeypatch):
+    sampler, order = family
+    sampler.sample(0)
+    order(b"c")
+    sampler.sample(2)
+    monkeypatch.setattr(memory_shares.RankMeter, "calibrate", lambda *args: None)
+    order(b"d")
+    assert in_mib(sampler.sample(4))["workers"] == pytest.approx(160, abs=15)
+
+
 def test_exact_readings_stop_when_their_budget_is_spent(family, monkeypatch):
     sampler, _ = family
-    clock, readings = [0.0], []
+    clock, readings, sampler._credit = [0.0], [], 0.2
 
     def slow_reading(pid):
         clock[0] += 1.0  # as for 100 GB

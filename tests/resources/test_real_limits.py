@@ -103,6 +103,14 @@ def test_a_leak_is_reported_and_the_job_restarts_after_a_checkpoint_before_it_is
     assert "restart 1 of" not in job.stderr
 
 
+@pytest.mark.slow
+def test_workers_that_copy_a_shared_list_are_found_in_the_right_rank(tmp_path, torch_bytes):
+    arguments = ("--standalone", "--nproc-per-node=2", JOB.with_name("copying_job.py"))
+    with memory_cgroup(3 * torch_bytes + 1500 * MIB) as cgroup, Run(tmp_path, *arguments, **limited(cgroup)) as job:
+        job.wait_for(lambda: "memory_growth" in job.stderr, "the warning")
+    assert "in the DataLoader workers of rank 1." in job.stderr
+
+
 @pytest.mark.parametrize(("shm_mib", "fit"), [(64, {1, 2}), pytest.param(12, {0}, marks=pytest.mark.slow)])
 def test_a_small_dev_shm(tmp_path, shm_mib, fit):
     arguments = ("--workers=6", "--sample-mib=8", "--step-seconds=0.1", "--steps=30")

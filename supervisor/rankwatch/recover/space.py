@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import re
-import shutil
 import time
 from dataclasses import dataclass, replace
 
@@ -75,7 +74,7 @@ class DiskSpace(Feature):
             folder = _nearest_folder(os.path.join(cwd, path))
             holds_checkpoints = self._checkpoint and _device(folder) == _device(self._checkpoint)
             checkpoint_size = _size_on_disk(self._checkpoint) if self._checkpoint and holds_checkpoints else 0
-            needed = max(checkpoint_size, min(_LEAST_ROOM, _capacity(folder) // 10))
+            needed = max(checkpoint_size, min(_LEAST_ROOM, _space(folder)[1] // 10))
             lack = lack_of_room(folder, needed)
             if lack is not None:
                 return Shortage(folder, needed, lack)
@@ -86,10 +85,10 @@ def lack_of_room(folder: str, needed: int) -> str | None:
     """Why `needed` bytes cannot be written there, or None if nothing says so."""
     import tempfile
 
+    free, total = _space(folder)
+    if total and free < needed:
+        return f"{folder} has {size(free)} free of {size(total)}"
     try:
-        usage = shutil.disk_usage(folder)
-        if usage.total and usage.free < needed:
-            return f"{folder} has {size(usage.free)} free of {size(usage.total)}"
         # Only a real write shows a quota, or a file system out of inodes.
         with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
             trial.write(bytes(min(needed, _TRIAL_BYTES)))
@@ -111,11 +110,13 @@ def _device(path: str) -> int:
     return os.stat(_nearest_folder(path)).st_dev
 
 
-def _capacity(folder: str) -> int:
+def _space(folder: str) -> tuple[int, int]:
+    """The free bytes and the size of its file system; zeros if it does not tell."""
     try:
-        return shutil.disk_usage(folder).total
+        usage = os.statvfs(folder)
     except OSError:
-        return 0
+        return 0, 0
+    return usage.f_bavail * usage.f_frsize, usage.f_blocks * usage.f_frsize
 
 
 def _size_on_disk(path: str) -> int:

@@ -54,7 +54,7 @@ class MemoryScope:
         return _table(self._proc / "vmstat").get("oom_kill")
 
     def _machine(self) -> MemoryStatus:
-        # Not through psutil, which the supervisor need not have imported when it asks whether a spare fits.
+        # Not through psutil, whose import would cost the supervisor more memory than all of this.
         info = {name: kib * 1024 for name, kib in _table(self._proc / "meminfo").items()}
         total, free_swap = info["MemTotal:"], info.get("SwapFree:", 0)
         available = min(total, info.get("MemAvailable:", info["MemFree:"] + info.get("Cached:", 0)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import shutil
+import os
 import threading
 import time
 from collections import deque
@@ -18,10 +18,11 @@ _CORE_SHARE = 0.0005  # for the counters, and as much again for exact readings
 # New workers can fill memory within a second, and so can a job that is close to its limit.
 _HURRIED_INTERVAL, _HURRIED_CORE_SHARE = 0.2, 0.05
 _WORKERS_START_WITHIN = 3.0
-# Exact readings draw on saved-up CPU seconds. Routine ones leave a reserve for when the counters miss something.
-_MOST_CREDIT, _RESERVE = 1.0, 0.8
+# Exact readings draw on saved-up CPU seconds. Routine ones leave a reserve for when the counters miss something,
+# and only a job that is short of memory may overdraw.
+_MOST_CREDIT, _RESERVE, _OVERDRAFT = 0.2, 0.1, 2.0
 _CALIBRATION_INTERVAL = 60.0
-_SMALLEST_DRIFT = 32 << 20
+_SMALLEST_DRIFT, _MOST_PATIENCE = 24 << 20, 16
 
 
 class Target(NamedTuple):
@@ -32,10 +33,11 @@ class Target(NamedTuple):
 def shared_memory() -> tuple[int | None, int | None]:
     """The bytes used in /dev/shm, and its size."""
     try:
-        usage = shutil.disk_usage("/dev/shm")
+        usage = os.statvfs("/dev/shm")
     except OSError:
         return None, None
-    return (usage.used, usage.total) if usage.total else (None, None)
+    total = usage.f_blocks * usage.f_frsize
+    return (total - usage.f_bfree * usage.f_frsize, total) if total else (None, None)
 
 
 class MemorySampler:
@@ -94,41 +96,45 @@ class MemorySampler:
         return self._credit
 
     def sample(self, now: float) -> Json:
-        targets = self.targets
+        targets, status = self.targets, self.scope.status()
         self._meters = {pid: self._meters.get(pid) or RankMeter(pid) for pid, _ in targets.values()}
-        workers = dict(targets.values())
-
-        def measure() -> dict[int, Json]:
-            shares = {rank: self._meters[pid].measure(workers[pid]) for rank, (pid, _) in targets.items()}
-            return {rank: share for rank, share in shares.items() if share is not None}
-
-        status, ranks = self.scope.status(), measure()
-        drift = self._drift(status.used, ranks)
-        if self._calibrate(workers, now, urgent=drift > 0):
-            estimate, ranks = _total(ranks), measure()
-            if drift:
-                # If it was someone else's memory that grew, look half as often from now on.
-                self._patience = 1 if _total(ranks) - estimate > drift / 2 else min(2 * self._patience, 1024)
-            self._unexplained = status.used - _total(ranks)
+        ranks = self._measure(targets)
+        unexplained = status.used - _total(ranks)
+        for pid, workers in targets.values():
+            meter = self._meters[pid]
+            same_workers = workers and self._unexplained is not None and meter.knows(workers)
+            meter.drift = max(0, meter.drift + unexplained - (self._unexplained or 0)) if same_workers else 0
+        noticeable = max(_SMALLEST_DRIFT, _total(ranks) // 20)
+        if self._calibrate(targets, now, noticeable, tight=status.available < status.limit / 4):
+            ranks = self._measure(targets)
+        self._unexplained = status.used - _total(ranks)
+        for rank, share in ranks.items():
+            if share["worker_count"]:
+                copied = self._meters[targets[rank].pid].copied
+                share["workers"] += copied
+                share["largest_worker"] += copied // share["worker_count"]
         shm_used, shm_size = shared_memory()
         return {**vars(status), "shm_used": shm_used, "shm_size": shm_size, "ranks": ranks, "sampled_at": now}
 
-    def _drift(self, used: int, ranks: dict[int, Json]) -> int:
-        """Growth that resident sizes do not show, such as workers copying the pages that they shared."""
-        unexplained = used - _total(ranks)
-        self._unexplained = unexplained if self._unexplained is None else min(self._unexplained, unexplained)
-        drift = unexplained - self._unexplained
-        return drift if drift > self._patience * max(_SMALLEST_DRIFT, _total(ranks) // 20) else 0
+    def _measure(self, targets: Mapping[int, Target]) -> dict[int, Json]:
+        shares = {rank: self._meters[pid].measure(workers) for rank, (pid, workers) in targets.items()}
+        return {rank: share for rank, share in shares.items() if share is not None}
 
-    def _calibrate(self, workers: dict[int, frozenset[int]], now: float, urgent: bool) -> bool:
-        done = False
-        for meter in sorted(self._meters.values(), key=lambda meter: meter.calibrated_at or 0.0):
-            due = not meter.knows(workers[meter.pid]) or now - (meter.calibrated_at or 0.0) > _CALIBRATION_INTERVAL
-            if (urgent and self._credit > 0) or (due and self._credit > _RESERVE):
+    def _calibrate(self, targets: Mapping[int, Target], now: float, noticeable: int, tight: bool) -> bool:
+        """Read the exact shares that are due, the oldest first, as far as the credit goes. Whether any was."""
+        done = drifted = False
+        for pid, workers in sorted(targets.values(), key=lambda target: self._meters[target.pid].calibrated_at or 0.0):
+            meter = self._meters[pid]
+            urgent = meter.drift > self._patience * noticeable
+            due = not meter.knows(workers) or now - (meter.calibrated_at or 0.0) > _CALIBRATION_INTERVAL
+            floor = -_OVERDRAFT if tight and (urgent or not meter.knows(workers)) else 0.0 if urgent else _RESERVE
+            if (urgent or due) and self._credit > floor:
                 began = time.thread_time()
-                meter.calibrate(workers[meter.pid], now)
+                meter.calibrate(workers, now)
                 self._credit -= time.thread_time() - began
-                done = True
+                done, drifted = True, drifted or urgent
+        if drifted:  # each reading makes the estimate better, so the next can wait longer
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
         return done
 
 

@@ -1,7 +1,11 @@
 """One rank's share of host memory and its workers', with shared pages counted once and page cache left out.
 
 A process's resident size is a counter, but it includes the pages that it shares. The exact share takes a walk of its
-page tables, about a second for 100 GB. So the exact share is read now and then, and the counter tracks it in between.
+page tables, seconds for 100 GB. So the exact share is read now and then, and the counter tracks it in between.
+
+The counter misses one thing: a worker writing to a page that it shared gets a copy, and is no larger for it. That shows
+only as drift, a rise in the memory used that no counter explains. Each exact reading tells how much of the drift was
+this rank's workers, and they are charged the same part of it until the next.
 """
 
 from __future__ import annotations
@@ -10,13 +14,13 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-import psutil
-
 from rankwatch.model import Json
+from rankwatch.probe import tree
 
 _RESIDENT = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)", re.MULTILINE)
 _RESIDENT_WITH_FILES = re.compile(rb"^VmRSS:\s+(\d+)", re.MULTILINE)  # all that kernels before 4.5 tell
 _EXACT_FIELDS = (b"Pss", b"Pss_Anon", b"Pss_Shmem", b"SwapPss", b"Anonymous", b"Private_Dirty")
+_LEAST_TELLING_DRIFT = 16 << 20
 
 
 class _Exact(NamedTuple):
@@ -29,12 +33,19 @@ class RankMeter:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.calibrated_at: float | None = None
+        self.drift = 0  # since the last exact reading
+        self._part_of_drift = 0.0
         self._correction = 0  # what to add to the rank's resident size
         self._shared: dict[int, int] = {}  # how much of each worker's resident size is not its own
         self._usually_shared: int | None = None
 
     def knows(self, workers: Collection[int]) -> bool:
         return self.calibrated_at is not None and all(pid in self._shared for pid in workers)
+
+    @property
+    def copied(self) -> int:
+        """What its workers are thought to have copied since the last exact reading."""
+        return int(self._part_of_drift * self.drift)
 
     def measure(self, workers: Collection[int]) -> Json | None:
         """`own` includes the rank's other children, and the pages that its workers share. None once it has ended."""
@@ -51,10 +62,15 @@ class RankMeter:
         }
 
     def calibrate(self, workers: Collection[int], now: float) -> None:
-        self.calibrated_at = now
-        exact = {pid: reading for pid in {self.pid, *workers, *self._descendants()} if (reading := _exact(pid))}
+        exact = {pid: reading for pid in {self.pid, *workers, *tree.descendants(self.pid)} if (reading := _exact(pid))}
         measured = {pid: exact[pid] for pid in workers if pid in exact}
-        self._shared = {pid: reading.resident - reading.private for pid, reading in measured.items()}
+        shared = {pid: reading.resident - reading.private for pid, reading in measured.items()}
+        if shared.keys() != self._shared.keys():
+            self._part_of_drift = 0.0
+        elif self.drift >= _LEAST_TELLING_DRIFT:
+            copied = sum(self._shared.values()) - sum(shared.values())
+            self._part_of_drift = min(1.0, max(0.0, copied / self.drift))
+        self._shared, self.drift, self.calibrated_at = shared, 0, now
         if self._shared:
             self._usually_shared = sum(self._shared.values()) // len(self._shared)
         # Shares only add up if the same processes were there from the first reading to the last.
@@ -62,12 +78,6 @@ class RankMeter:
             total = sum(reading.share for reading in exact.values())
             private = sum(reading.private for reading in measured.values())
             self._correction = total - private - exact[self.pid].resident
-
-    def _descendants(self) -> list[int]:
-        try:
-            return [child.pid for child in psutil.Process(self.pid).children(recursive=True)]
-        except (psutil.Error, OSError):
-            return []
 
 
 def _resident(pid: int) -> int | None:
