@@ -2,6 +2,7 @@ import contextlib
 
 import psutil
 import pytest
+
 from harness import TRAIN, Run, free_port, steps_taken
 
 
@@ -24,7 +25,9 @@ class Nodes:
         variables = {"RANKWATCH_STORE_PORT": self.store_port, "RANKWATCH_SECRET": "ours", **env}
         words = (*(self.static(index) if launcher is None else launcher), script, *args)
         name = f"node{index}"
-        return self._stack.enter_context(Run(self.folder, *words, name=name, env={"SLURMD_NODENAME": name, **variables}))
+        return self._stack.enter_context(
+            Run(self.folder, *words, name=name, env={"SLURMD_NODENAME": name, **variables})
+        )
 
     def pair(self, *args, **options):
         return [self.start(index, *args, **options) for index in range(2)]

@@ -1,21 +1,103 @@
 """A fault on the second node: one verdict, one restart, and the weights of an undisturbed run."""
 
+from pathlib import Path
+
 import pytest
-from harness import fired, starts, weights
+
+from harness import BIN, fired, starts, steps_taken, weights
+
+MORE_FAULTS = Path(__file__).parent / "jobs" / "more_faults.py"
 
 
-def told(run):
-    return [
-        (attempt["cause"], attempt["ranks"], attempt["hosts"], attempt["summary"], attempt["action"], attempt["changes"])
-        for attempt in run.report["attempts"]
-    ]
+def story(run):
+    names = ("cause", "ranks", "hosts", "summary", "action", "changes", "resumed_from", "reason")
+    return [{name: attempt[name] for name in names} for attempt in run.report["attempts"]]
 
 
-def test_crash_on_the_second_node(nodes, undisturbed):
-    first, second = nodes.pair("--fault=raise:1:8")
-    assert nodes.finish(first, second) == [0, 0]
-    assert first.verdicts == [("user_exception", [1]), ("none", [])]
-    assert told(first) == told(second)
-    assert "user_exception on rank 1 (node1)" in first.stderr
-    assert [[start["step"] for start in starts(nodes.folder, rank)] for rank in (0, 1)] == [[0, 5], [0, 5]]
+def assert_recovered(nodes, runs, cause, undisturbed, resumed_at=5):
+    assert nodes.finish(*runs) == [0, 0]
+    assert runs[0].verdicts == [(cause, [1]), ("none", [])]
+    assert story(runs[0]) == story(runs[1])
+    assert [[start["step"] for start in starts(nodes.folder, rank)] for rank in (0, 1)] == [[0, resumed_at]] * 2
     assert weights(nodes.folder) == undisturbed
+
+
+def test_crash(nodes, undisturbed):
+    runs = nodes.pair("--fault=raise:1:8")
+    assert_recovered(nodes, runs, "user_exception", undisturbed)
+    assert all("user_exception on rank 1 (node1)" in run.stderr for run in runs)
+    assert not any(
+        "warning" in line for run in runs for line in run.stderr.splitlines() if line.startswith("rankwatch")
+    )
+
+
+def test_hang(nodes, undisturbed):
+    runs = nodes.pair("--fault=hang:1:8", RANKWATCH_HANG_TIMEOUT=6)
+    assert_recovered(nodes, runs, "hang", undisturbed)
+    verdict = runs[0].report["attempts"][0]
+    assert (verdict["frame"]["function"], verdict["hosts"]) == ("take_lock_twice", ["node1"])
+    assert sorted(group["ranks"] for group in verdict["stacks"]) == [[0], [1]]
+
+
+@pytest.mark.slow
+def test_timeout_is_raised_on_both_nodes(nodes, undisturbed):
+    runs = nodes.pair("--fault=evaluate:1:8:always", script=MORE_FAULTS, TIMEOUT=10, RANKWATCH_EXTEND_TIMEOUTS="off")
+    assert_recovered(nodes, runs, "collective_timeout", undisturbed)
+    assert runs[1].report["attempts"][1]["changes"] == {"timeout_s": 40}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("raise_in_cleanup", "user_exception"), ("segv", "segfault"), ("exit0", "rank_exited_early")],
+)
+def test_other_faults_are_not_hidden_by_the_first_nodes_broken_connection(nodes, fault, cause):
+    runs = nodes.pair(f"--fault={fault}:1:8", RANKWATCH_MAX_RESTARTS=0)
+    assert 0 not in nodes.finish(*runs)
+    assert runs[0].verdicts == [(cause, [1])]
+    assert story(runs[0]) == story(runs[1])
+
+
+@pytest.mark.slow
+def test_sizes_that_differ_between_nodes(nodes):
+    runs = nodes.pair("--fault=wrong_size:1:8", script=MORE_FAULTS)
+    assert 0 not in nodes.finish(*runs)
+    assert runs[0].verdicts == [("collective_mismatch", [])]  # one against one
+    assert story(runs[0]) == story(runs[1])
+
+
+@pytest.mark.slow
+def test_a_save_on_the_first_node_finishes_after_a_crash_on_the_second(nodes, undisturbed):
+    runs = nodes.pair(script=MORE_FAULTS, SLOW_SAVE=1)
+    runs[0].wait_for(lambda: "waiting for a checkpoint save" in runs[0].stderr, "the save is waited for")
+    assert steps_taken(nodes.folder) == 10
+    (nodes.folder / "out" / "may-finish").touch()
+    assert_recovered(nodes, runs, "user_exception", undisturbed, resumed_at=10)
+
+
+@pytest.mark.slow
+def test_c10d_rendezvous(nodes, undisturbed):
+    runs = nodes.pair("--fault=kill:1:8", launcher=nodes.c10d())
+    assert_recovered(nodes, runs, "killed", undisturbed)
+
+
+@pytest.mark.slow
+def test_accelerate(nodes, undisturbed):
+    meeting = ("--num_machines=2", "--num_processes=2", "--main_process_ip=127.0.0.1")
+    launch = (BIN / "accelerate", "launch", "--multi_gpu", *meeting, f"--main_process_port={nodes.port}")
+    runs = [nodes.start(n, "--fault=raise:1:8", launcher=("--", *launch, f"--machine_rank={n}")) for n in range(2)]
+    assert_recovered(nodes, runs, "user_exception", undisturbed)
+
+
+@pytest.mark.slow
+def test_no_restart_from_a_checkpoint_that_only_one_node_can_read(nodes):
+    runs = []
+    for index in range(2):
+        nodes.folder = nodes.folder.with_name(f"{nodes.folder.name}-disk{index}")
+        nodes.folder.mkdir()
+        runs.append(nodes.start(index, "--fault=raise:1:8"))
+    assert 0 not in nodes.finish(*runs)
+    assert fired(runs[1].folder) == ["raise-8"]
+    for run in runs:
+        assert run.verdicts == [("user_exception", [1])]
+        assert "step_5.pt was not found on node1" in run.report["attempts"][0]["reason"]

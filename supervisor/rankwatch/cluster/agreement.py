@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rankwatch.diagnose.stall_hindsight import with_last_operations
 from rankwatch.model import Evidence, Json, Verdict
 from rankwatch.text import duration, name_ranks
 
@@ -59,6 +60,12 @@ def ended_for_another(summary: str = "The attempt was ended because another node
 
 def regrouped(summary: str) -> Verdict:
     return Verdict(REGROUPED, summary=summary)
+
+
+def bare_report(verdict: Json) -> Json:
+    """An answer for the step "verdict" that holds nothing else."""
+    facts: Json = {"left_early": [], "aborted": [], "operations": [], "met": False, "outlived": False}
+    return {"verdict": verdict, "age": 0.0, **facts}
 
 
 def combine(step: str, answers: Sequence[Answer], gaps: Gaps) -> Any:
@@ -143,6 +150,8 @@ def one_verdict(answers: Sequence[Answer], gaps: Gaps) -> Verdict:
     if gaps.absent and first.is_consequence and not any(answer.value["met"] for answer in answers):
         return _never_arrived(gaps)
     verdict = (first.weight >= 3 and _left_early(reports, first)) or _with_others(first, others)
+    if verdict.cause in ("collective_mismatch", "aborted", "peer_lost") and "blocked" not in verdict.details:
+        verdict = _with_operations(verdict, answers)
     on_hosts = [answer.host for answer in answers if not set(verdict.ranks).isdisjoint(answer.ranks)]
     verdict.hosts = list(dict.fromkeys(on_hosts)) or verdict.hosts
     if first.weight >= 0 and (unheard := gaps.absent or _names(gaps.gone)):
@@ -171,6 +180,17 @@ def _with_others(first: _Report, others: Sequence[_Report]) -> Verdict:
     if echoed:
         verdict.notes.append(f"The connection errors on {_listed(list(dict.fromkeys(echoed)))} came of this.")
     verdict.notes += [_also(other) for other in further[:_MOST_NAMED]]
+    return verdict
+
+
+def _with_operations(verdict: Verdict, answers: Sequence[Answer]) -> Verdict:
+    """No node alone can tell which rank brought the odd size to a collective."""
+    entries = [entry for answer in answers for entry in answer.value["operations"]]
+    operations = {entry["rank"]: entry["operations"] for entry in entries}
+    members = {key: ranks for entry in entries for key, ranks in entry["members"].items()}
+    aborted = [rank for answer in answers for rank in answer.value["aborted"]]
+    verdict = with_last_operations(verdict, operations, members, aborted)
+    verdict.evidence = [entry for place, entry in enumerate(verdict.evidence) if entry not in verdict.evidence[:place]]
     return verdict
 
 

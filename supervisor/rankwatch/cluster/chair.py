@@ -9,13 +9,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from rankwatch.cluster.agreement import Answer, Gaps, Gone, combine
+from rankwatch.cluster import digests
+from rankwatch.cluster.agreement import Answer, Gaps, Gone, bare_report, combine
 from rankwatch.cluster.membership import Membership
 from rankwatch.cluster.messages import pack_views, unpack_views
-from rankwatch.model import Json
+from rankwatch.model import Finding, Json
 from rankwatch.text import number_ranges
 
 _VIEWS_LAST = 5.0
+_CLOSER_LOOK = 10.0  # for so long, after digests that differ, all views are exchanged as in a stall
 _ROSTER_PAUSE = 0.25  # members that join together share one roster
 
 
@@ -29,8 +31,7 @@ def beat_interval(node_timeout: float) -> float:
 
 
 def farewell_as_answer(host: str, farewell: Json, ranks: list[int], now: float) -> Answer:
-    value = {"verdict": farewell["verdict"], "age": 0.0, "left_early": [], "met": False, "outlived": False}
-    return Answer(host, value, ranks, now)
+    return Answer(host, bare_report(farewell["verdict"]), ranks, now)
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Seat:
     answered: float = 0.0
     views: list[Json] = field(default_factory=list)
     viewed: float = 0.0
+    digests: list[Json] = field(default_factory=list)
 
 
 class Chair:
@@ -58,6 +60,9 @@ class Chair:
         self._number = 0
         self._regroup_in = -1  # the round that must end because a member lacks what the others agreed on
         self._grew_in = -1
+        self._dropped: set[str] = set()  # the job has gone on without them
+        self._looks_until = 0.0
+        self.straggler: Finding | None = None
 
     @property
     def _own(self) -> Seat:
@@ -92,9 +97,20 @@ class Chair:
             seat.views, seat.viewed = unpack_views(letter), now
         elif letter["kind"] == "news":
             self.news.append((seat.state["host"], letter))
+        elif letter["kind"] == "digest":
+            seat.digests = [old for old in seat.digests[1 - digests.KEPT :] if old["round"] == letter["round"]]
+            seat.digests.append(letter)
+            if seat is self._own:
+                self._compare_digests(letter["round"], now)
+
+    def _compare_digests(self, number: int, now: float) -> None:
+        seats = [seat for seat in self.seats.values() if seat.digests and seat.digests[-1]["round"] == number]
+        if digests.histories_differ([digest for seat in seats for digest in seat.digests[-1:]]):
+            self._looks_until = now + _CLOSER_LOOK
+        self.straggler = digests.slow_loading([(s.state["host"], s.state["ranks"], s.digests) for s in seats])
 
     def _admit(self, letter: Json, now: float) -> Seat | None:
-        if letter["kind"] != "state" or letter["farewell"]:
+        if letter["kind"] != "state" or letter["farewell"] or letter["member"] in self._dropped:
             return None
         first_round = letter["round"]
         if self.seats:
@@ -158,7 +174,7 @@ class Chair:
         lost = [seat for seat in self.seats.values() if not seat.state["farewell"] and not self._is_here(seat, now)]
         return {
             "ending": max(endings),
-            "stalled": any(state["stalled"] for state in here.values()),
+            "stalled": now < self._looks_until or any(state["stalled"] for state in here.values()),
             "saving": [member for member, state in here.items() if state["saving"]][:2],  # one may be the reader
             "lost": [self._name(seat) for seat in lost[:4]],
             "farewell": self._own.state["farewell"],
@@ -184,6 +200,7 @@ class Chair:
         gone = [self._gone(seat) for seat in missing.values()]
         gaps = Gaps(gone, self.absent if number else "", regrouped, self._node_timeout, meeting_place(self._membership))
         if regrouped:
+            self._dropped.update(missing)
             self.seats = {member: seat for member, seat in self.seats.items() if member not in missing}
         elif step == "verdict":
             left = [seat.state for seat in missing.values() if _has_walked_out(seat)]

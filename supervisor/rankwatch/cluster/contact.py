@@ -8,11 +8,13 @@ from typing import Any, Callable
 
 from rankwatch.cluster.agreement import Answer, Gaps, Gone
 from rankwatch.cluster.chair import farewell_as_answer, meeting_place, member_name, views_interval
+from rankwatch.cluster.digests import Digester
 from rankwatch.cluster.link import Link
 from rankwatch.cluster.member import Member
 from rankwatch.cluster.membership import Membership
 from rankwatch.cluster.messages import pack_views, unpack_views
 from rankwatch.cluster.news import Outbox, put_on_record
+from rankwatch.cluster.secret import VARIABLE
 from rankwatch.feature import Job
 from rankwatch.model import Json, Verdict
 from rankwatch.text import duration, printable
@@ -39,6 +41,7 @@ class Contact:
             is_wanted,
         )
         self.apart: str | None = None  # why there can be no agreement in this round
+        self._has_secret = bool(secret)
         self._outbox = Outbox(job)
         self._told: set[str] = set()
         self._impatient_since: float | None = None
@@ -48,6 +51,7 @@ class Contact:
         self._stalled_since: float | None = None
         self._views: list[Json] = []
         self._has_started = self._has_joined = False
+        self._digester = Digester(time.monotonic())
         self._link.start()
 
     # What is known.
@@ -76,7 +80,7 @@ class Contact:
     def others_are_ending(self) -> bool:
         farewell = self.status.get("farewell")
         has_walked_out = farewell and not farewell["independent"] and farewell["verdict"]["cause"] != "none"
-        return bool(has_walked_out or self.status.get("ending") == self.state["round"])
+        return bool(has_walked_out or self._member.was_dropped or self.status.get("ending") == self.state["round"])
 
     @property
     def another_is_saving(self) -> bool:
@@ -133,6 +137,7 @@ class Contact:
             member.state.update(round=number, ending=False, stalled=False, saving=False, ranks=[])
             if self._link.chair is not None:
                 self._link.chair.awaits_absent = True
+        self._digester = Digester(time.monotonic())
         if not self._has_started:
             self._impatient_since = None
         self._has_started, self.apart, self._views = True, None, []
@@ -156,6 +161,11 @@ class Contact:
         if not self._has_joined and self._member.admitted and not link.absent:
             self._has_joined = True
             self._job.record("team_joined", members=len(self._member.topics["roster"]["members"]), leads=self.leads)
+            if self.is_chair and not self._has_secret:
+                self.say_once(
+                    f"warning: anyone who can reach {meeting_place(self.membership)} can stop or restart this job. "
+                    f"Set {VARIABLE}, or secret_file, alike on every node."
+                )
         if link.chair is not None:
             while link.chair.news:
                 put_on_record(self._job, *link.chair.news.pop(0))
@@ -181,6 +191,17 @@ class Contact:
             self._views_at = now
             with self._link.changing() as member:
                 member.tell("views", {"round": self.state["round"], **pack_views(views)})
+
+    def share_digest(self, now: float) -> None:
+        digest = self._digester.take(self._job.attempt.ranks, self._views, now)
+        if digest is None or not self._member.admitted:
+            return
+        with self._link.changing() as member:
+            member.tell("digest", {"round": self.state["round"], **digest})
+        straggler = self._link.chair.straggler if self._link.chair else None
+        if straggler is not None and (key := f"node of rank {straggler.ranks[:1]}") not in self._told:
+            self._told.add(key)
+            self._job.warn(straggler, key)
 
     # Agreeing.
 
@@ -212,6 +233,8 @@ class Contact:
             self._stop_deadline = min(self._stop_deadline, time.monotonic() + _PATIENCE_WHEN_STOPPED)
             if time.monotonic() >= self._stop_deadline:
                 return "it was stopped from outside"
+        if self._member.was_dropped:
+            return "this node was silent for too long, and the job has gone on without it"
         if self._chair_is_gone or (self.overdue and not self._member.admitted):
             return self.gaps().obstacle or "there is no contact with the other nodes"
         return None

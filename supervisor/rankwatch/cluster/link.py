@@ -40,7 +40,7 @@ class Link:
         self.chair: Chair | None = None
         self.problems: dict[str, None] = {}  # for the user, each once
         self.clock = 0.0
-        self.usable_since: float | None = None  # when the store first worked, or proved not to
+        self.usable_since: float | None = None  # when the store first worked
         self._seal = Seal(secret, membership.job)
         self._env, self._node_timeout = env, node_timeout
         self._on_news, self._is_wanted = on_news, is_wanted
@@ -49,6 +49,7 @@ class Link:
         self._ready = self._hurried = self._closing = self._knocked = self._farewell_delivered = False
         self._connected_at = self._retry_at = 0.0
         self._failures = 0
+        self._lightly = True
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="team", daemon=True)
@@ -131,6 +132,7 @@ class Link:
             silence = self.clock - max(self.member.heard_at, self._connected_at)
             if self._helper.ended or (self._ready and self.chair is None and silence > self._node_timeout):
                 self._helper.close()
+                self._lightly &= self._ready
                 self._helper, self._ready = None, False
                 self._put_off()
         if self._helper is None and self.clock >= self._retry_at:
@@ -141,7 +143,7 @@ class Link:
         try:
             if self.chair is not None and listener is None:
                 listener = store.listen(address, port)
-            self._helper = store.StoreProcess(job_python(), self._env, address, port, listener)
+            self._helper = store.StoreProcess(job_python(), self._env, address, port, listener, self._lightly)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
             self._complain(f"cannot open the supervisors' store on port {port} (store_port): {reason}")
@@ -200,7 +202,7 @@ class Link:
                 self._send("post", topic, self._seal.close(topic, post))
         elif verb == "marked":
             self._farewell_delivered = True
-        elif verb == "error" and not self._ready and not self.member.topics.get("result"):
+        elif verb == "error" and not (self._ready or self._lightly or (self.member.admitted and self.chair is None)):
             self._complain(f"the helper for the supervisors' store failed: {text}")
         elif verb in ("letter", "topic"):
             topic, text = ("letter", text) if verb == "letter" else text.partition(" ")[::2]

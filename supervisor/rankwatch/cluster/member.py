@@ -39,6 +39,11 @@ class Member:
         return result if result and is_ours and self.admitted else None
 
     @property
+    def was_dropped(self) -> bool:
+        """From an elastic job, for having been silent."""
+        return self.admitted and self.id not in self.topics["roster"]["members"]
+
+    @property
     def waits(self) -> bool:
         return self._answer.get("round") == self.state["round"] and self.result is None
 

@@ -10,6 +10,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+from rankwatch.diagnose.stall_views import RankView
 from rankwatch.model import Json
 
 LONGEST_TEXT = 6 << 20  # the store refuses values of more than 8 MiB
@@ -60,6 +61,20 @@ VERDICT = {
     "stacks": [{"ranks": [int], "label": str, "frames": [_FRAME]}],
     "details": dict,
 }
+_OPERATIONS = {
+    "rank": int,
+    "members": MapOf(str),
+    "operations": MapOf([{"number": Maybe(int), "op": str, "sizes": str}]),
+}
+_REPORT = {
+    "verdict": VERDICT,
+    "age": float,  # seconds since the fault began
+    "left_early": [int],  # ranks that ended well by themselves
+    "aborted": [int],
+    "operations": [_OPERATIONS],  # the last collectives of ranks that gloo failed
+    "met": bool,  # the job's ranks have met, so every node has arrived
+    "outlived": bool,  # the job went on after some supervisor fell silent
+}
 _FAREWELL = {"verdict": VERDICT, "reason": str, "independent": bool}
 _DECISION = {"action": str, "reason": str, "delay": float, "record": dict}
 _PLAN = {
@@ -73,7 +88,7 @@ _CHECKPOINT = {"path": str, "step": Maybe(int), "seen": bool}
 # For each step of an agreement: what a member answers, and what the result is. "step#2" is a second try.
 STEPS: dict[str, tuple[Any, Any]] = {
     "verdict": (
-        {"verdict": VERDICT, "age": float, "left_early": [int], "met": bool, "outlived": bool},
+        _REPORT,
         {"verdict": VERDICT, "obstacle": Maybe(str)},
     ),
     "restored": (bool, bool),
@@ -86,7 +101,13 @@ STEPS: dict[str, tuple[Any, Any]] = {
     "decision": (_DECISION, _DECISION),
     "ready": (Maybe(str), Maybe(str)),
 }
-_VIEWS = {"round": int, "views": [{"rank": int, "stack": int}], "stacks": [[list]]}
+_PLAIN_TYPES = {int: float, float: float, str: str}
+_VIEW_FIELDS = {name: _PLAIN_TYPES.get(type(value), object) for name, value in RankView(0).to_json().items()}
+_VIEWS = {
+    "round": int,
+    "views": [{"rank": int, "stack": int, "groups": MapOf(dict)}],
+    "stacks": [[list]],
+}
 _LETTERS: dict[str, Any] = {
     "beat": {},
     "state": {
@@ -102,6 +123,12 @@ _LETTERS: dict[str, Any] = {
     },
     "answer": {"round": int, "step": str, "value": object},
     "views": _VIEWS,
+    "digest": {
+        "round": int,
+        "rank": int,
+        "histories": MapOf({"first": int, "order": str, "kinds": [(str, str)]}),
+        "loading": Maybe(float),
+    },
     "news": {
         "findings": [{"kind": str, "ranks": [int], "summary": str, "advice": [str]}],
         "skipped": [dict],
@@ -131,7 +158,11 @@ def is_well_formed(topic: str, message: Any) -> bool:
         return False
     if kind in ("answer", "result") and (shapes := STEPS.get(message["step"].partition("#")[0])):
         return fits(message["value"], shapes[kind == "result"])
-    return kind != "views" or all(0 <= view["stack"] < len(message["stacks"]) for view in message["views"])
+    return kind != "views" or all(_is_view(view, len(message["stacks"])) for view in message["views"])
+
+
+def _is_view(view: Json, stacks: int) -> bool:
+    return 0 <= view["stack"] < stacks and all(fits(view[name], _VIEW_FIELDS.get(name, object)) for name in view)
 
 
 class Seal:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from rankwatch.cluster.messages import fits
 from rankwatch.feature import Job
 from rankwatch.model import Json
 from rankwatch.recover.plan import Plan
-from rankwatch.recover.policy import Record
 from rankwatch.recover.ports import PortTuning
 from rankwatch.recover.resume import Resume
 
@@ -85,5 +85,5 @@ def agree_on_decision(job: Job, plan: Plan, ask: Ask) -> None:
     if agreed["action"] == "stop":
         plan.action, plan.reason = "stop", agreed["reason"]
     plan.delay = min(max(agreed["delay"], 0.0), _LONGEST_DELAY)
-    if agreed["record"].keys() == Record.__dataclass_fields__.keys():
+    if agreed["record"].keys() == record.keys() and fits(agreed["record"], {"restarts": int, "early_deaths": int}):
         job.memory["policy"] = agreed["record"]

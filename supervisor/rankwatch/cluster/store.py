@@ -52,7 +52,13 @@ class StoreProcess:
     """With a `listener`, which it takes over, the helper hosts the store. It ends with the thread that started it."""
 
     def __init__(
-        self, python: str, env: Mapping[str, str], address: str, port: int, listener: socket.socket | None
+        self,
+        python: str,
+        env: Mapping[str, str],
+        address: str,
+        port: int,
+        listener: socket.socket | None,
+        lightly: bool,
     ) -> None:
         if listener is not None and not is_loopback(address):
             address = "127.0.0.1"
@@ -61,7 +67,16 @@ class StoreProcess:
         self._pipe.setblocking(False)
         with theirs, listener or contextlib.nullcontext():
             self._process = subprocess.Popen(
-                [python, "-c", _RUNNER, _SCRIPT, address, str(port), *map(str, inherited)],
+                [
+                    python,
+                    "-c",
+                    _RUNNER,
+                    _SCRIPT,
+                    "lightly" if lightly else "fully",
+                    address,
+                    str(port),
+                    *map(str, inherited),
+                ],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=subprocess.DEVNULL,

@@ -10,6 +10,8 @@ Out:  ready | topic TOPIC TEXT | letter TEXT | error TEXT | marked (all before t
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import importlib.util
 import os
 import queue
 import signal
@@ -18,12 +20,13 @@ import sys
 import threading
 import time
 from datetime import timedelta
-from typing import Any
+from types import ModuleType
+from typing import Any, Callable
 
 _PR_SET_PDEATHSIG = 1
 _MISSING = b"?"
-_HURRIED_PAUSE = 0.01
-_CALM_PAUSE = 0.1
+HURRIED_PAUSE = 0.01
+CALM_PAUSE = 0.2
 _LETTER_PATIENCE = 30.0  # for a guest that took a number and then died
 _MOST_LETTERS_AT_ONCE = 4096
 _TOPICS = (b"roster", b"result", b"status", b"views", b"pulse")
@@ -67,8 +70,8 @@ class Host:
 
 
 class Guest:
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, deliver: Callable[..., None] = say) -> None:
+        self._store, self._deliver = store, deliver
         self._versions = dict.fromkeys(_TOPICS, b"00000")
 
     def obey(self, verb: bytes, text: bytes) -> None:
@@ -79,19 +82,31 @@ class Guest:
         for topic, version in zip(_TOPICS, versions) if len(versions) == len(_TOPICS) else ():
             if version != self._versions[topic]:
                 self._versions[topic] = version
-                say(b"topic", topic, peek(self._store, topic.decode()))
+                self._deliver(b"topic", topic, peek(self._store, topic.decode()))
 
 
-def open_store(address: str, port: int, listener: int | None) -> Any:
-    from torch.distributed import TCPStore
+def store_class(lightly: bool) -> Any:
+    """Lightly: only torch's extension module, for a quarter of the time and half the memory. That is not public."""
+    if lightly:
+        spec = importlib.util.find_spec("torch")
+        assert spec is not None
+        sys.modules["torch"] = torch = importlib.util.module_from_spec(spec)
+        sys.modules["torch.distributed"] = ModuleType("torch.distributed")
+        ctypes.CDLL(os.path.join(torch.__path__[0], "lib", "libtorch_global_deps.so"), ctypes.RTLD_GLOBAL)
+        extension = importlib.import_module("torch._C")
+        extension._c10d_init()
+        return extension._distributed_c10d.TCPStore
+    return importlib.import_module("torch.distributed").TCPStore
 
+
+def open_store(kind: Any, address: str, port: int, listener: int | None) -> Any:
     options: dict[str, Any] = {"timeout": timedelta(seconds=60), "wait_for_workers": False}
     if listener is not None:
-        if "master_listen_fd" in (TCPStore.__init__.__doc__ or ""):
+        if "master_listen_fd" in (kind.__init__.__doc__ or ""):
             options["master_listen_fd"] = listener
         else:  # before torch 2.1, the store binds its own socket, on every interface
             os.close(listener)
-    return TCPStore(address, port, is_master=listener is not None, **options)
+    return kind(address, port, is_master=listener is not None, **options)
 
 
 def wait_for_host(address: str, port: int) -> None:
@@ -111,20 +126,20 @@ def read_orders(orders: queue.SimpleQueue[bytes]) -> None:
     os._exit(0)
 
 
-def serve(address: str, port: int, listener: int | None) -> None:
+def serve(lightly: bool, address: str, port: int, listener: int | None) -> None:
     orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=read_orders, args=(orders,), daemon=True).start()
     if listener is None:
         wait_for_host(address, port)
-    store = open_store(address, port, listener)
+    store = open_store(store_class(lightly), address, port, listener)
     role = Guest(store) if listener is None else Host(store)
     say(b"ready")
-    pause, next_poll = _CALM_PAUSE, 0.0
+    pause, next_poll = CALM_PAUSE, 0.0
     while True:
         with contextlib.suppress(queue.Empty):
             verb, _, text = orders.get(timeout=max(next_poll - time.monotonic(), 0)).partition(b" ")
             if verb == b"hurry":
-                pause, next_poll = _HURRIED_PAUSE if text == b"1" else _CALM_PAUSE, 0.0
+                pause, next_poll = HURRIED_PAUSE if text == b"1" else CALM_PAUSE, 0.0
             elif verb == b"mark":
                 store.add("letters", 0)  # `set` alone does not wait for the store
                 say(b"marked")
@@ -135,16 +150,14 @@ def serve(address: str, port: int, listener: int | None) -> None:
             next_poll = time.monotonic() + pause
 
 
-def main(address: str, port: str, listener: str = "") -> None:
+def main(manner: str, address: str, port: str, listener: str = "") -> None:
     # A scheduler may signal every process of the job, and the supervisors must still agree afterwards.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    with contextlib.suppress(ImportError, OSError, AttributeError):  # for when torch holds the GIL at the end of input
-        import ctypes
-
+    with contextlib.suppress(OSError, AttributeError):  # for when torch holds the GIL at the end of input
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
-        serve(address, int(port), int(listener) if listener else None)
+        serve(manner == "lightly", address, int(port), int(listener) if listener else None)
     except Exception as error:
         say(b"error", f"{type(error).__name__}: {error}".partition("\n")[0].encode(errors="replace"))
     finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import time
 from dataclasses import replace
 from typing import Any
@@ -12,8 +13,7 @@ from rankwatch.cluster import agreement, plans
 from rankwatch.cluster.chair import meeting_place
 from rankwatch.cluster.contact import NEWS_EVENT, Contact
 from rankwatch.cluster.membership import membership_of
-from rankwatch.cluster.secret import VARIABLE, read_secret
-from rankwatch.cluster.store import is_loopback
+from rankwatch.cluster.secret import read_secret
 from rankwatch.diagnose import failures
 from rankwatch.errors import RankwatchError
 from rankwatch.feature import Feature, Job
@@ -35,7 +35,7 @@ class Team(Feature):
         super().__init__(job)
         self._contact: Contact | None = None
         self._refusal: str | None = None
-        self._in_use = self._independent = self._met = self._has_groups = False
+        self._in_use = self._running = self._independent = self._met = self._has_groups = False
         self._verdict = Verdict("none")
         self._plan = Plan()
         self._outlived: set[str] = set()  # silent members without which the job went on
@@ -44,11 +44,11 @@ class Team(Feature):
         if membership is None:
             return
         try:
-            self._secret = read_secret(job.command.env, job.settings.secret_file)
+            secret = read_secret(job.command.env, job.settings.secret_file)
         except RankwatchError as error:
             self._refusal = str(error)
             return
-        self._contact = Contact(job, membership, self._secret, self._is_on)
+        self._contact = Contact(job, membership, secret, self._is_on)
         self._note_role()
 
     @property
@@ -77,18 +77,13 @@ class Team(Feature):
     # While the attempt runs.
 
     def before_first_start(self, plan: Plan) -> None:
-        contact, self._plan = self._contact, plan
+        self._plan = plan
         if self._refusal is not None:
             self.job.end_attempt(Verdict("environment_error", summary=f"{self._refusal}."))
             plan.stop("the nodes could not sign their messages")
-        elif contact and contact.is_chair and not self._secret and not is_loopback(contact.membership.address):
-            contact.say_once(
-                f"warning: anyone who can reach port {contact.membership.port} can stop or restart this job. "
-                f"Set {VARIABLE}, or secret_file, alike on every node."
-            )
 
     def attempt_started(self) -> None:
-        self._in_use = True
+        self._in_use = self._running = True
         if self._contact is not None:
             self._contact.begin_round()
 
@@ -123,6 +118,7 @@ class Team(Feature):
             return
         self.saving(now)
         contact.keep_up()
+        contact.share_digest(now)
         self._note_role()
         self._note_meeting(contact)
         self._follow_others(contact)
@@ -152,7 +148,7 @@ class Team(Feature):
 
     def _end(self, verdict: Verdict) -> None:
         attempt = self.job.attempt
-        if attempt.fault_at is None and attempt.status is None and not failures.faults(attempt):
+        if self._running and attempt.fault_at is None and attempt.status is None and not failures.faults(attempt):
             self.job.end_attempt(verdict)
 
     def _regroup_if_rescaled(self, contact: Contact, rank: Event) -> None:
@@ -208,7 +204,7 @@ class Team(Feature):
     # Once it has ended.
 
     def agree_on_verdict(self, verdict: Verdict) -> Verdict:
-        contact, attempt = self._contact, self.job.attempt
+        contact, attempt, self._running = self._contact, self.job.attempt, False
         if contact is not None and not self._independent and attempt.ranks and not self._is_coupled(contact):
             self._go_own_way(contact)
         if contact is None or self._independent:
@@ -244,14 +240,15 @@ class Team(Feature):
             for number, rank in attempt.ranks.items()
             if rank.exception is None and not rank.status and (rank.status == 0 or rank.exiting) and not rank.signals
         ]
-        age = now - (attempt.fault_at or now)
-        outlived = bool(self._outlived)
+        operations = [event for event in attempt.events("operations_sample") if event["rank"] is not None]
         return {
             "verdict": verdict.to_json(),
-            "age": age,
+            "age": now - (attempt.fault_at or now),
             "left_early": finished,
+            "aborted": [number for number, rank in attempt.ranks.items() if rank.status == -signal.SIGABRT],
+            "operations": [{name: event[name] for name in ("rank", "members", "operations")} for event in operations],
             "met": self._met,
-            "outlived": outlived,
+            "outlived": bool(self._outlived),
         }
 
     def prepare(self, verdict: Verdict, plan: Plan) -> None:

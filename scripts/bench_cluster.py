@@ -1,0 +1,205 @@
+#!/usr/bin/env python
+"""How long many nodes take to agree, and how much each sends and receives while the job runs.
+
+The first node is the real thing: its link, its helper process and torch's store, on loopback. Each other node is
+the real protocol code with a store connection of its own; they take turns in this process, and their ranks are made up.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import socket
+import statistics
+import time
+from typing import Any, Callable
+
+from torch.distributed import TCPStore
+
+from rankwatch.cluster import agreement, digests, store_helper
+from rankwatch.cluster.chair import views_interval
+from rankwatch.cluster.link import Link
+from rankwatch.cluster.member import Member
+from rankwatch.cluster.membership import Membership
+from rankwatch.cluster.messages import Seal, pack_views
+from rankwatch.diagnose.stall_views import RankView
+from rankwatch.model import Evidence, Frame, Json, Verdict
+from rankwatch.settings import Settings
+
+SECRET, JOB = b"benchmark", "benchmark"
+NODE_TIMEOUT = Settings().node_timeout
+STACK = [
+    [f"/usr/lib/python3/site-packages/torch/module_{n}.py", 100 + n, f"call_{n}", "return f(x)"] for n in range(25)
+]
+CHECKPOINTS = [{"path": f"/data/run/step_{step}.pt", "step": step, "seen": False} for step in range(800, 0, -100)]
+
+
+class Metered:
+    """A store connection that counts the bytes of keys and values."""
+
+    def __init__(self, store: TCPStore) -> None:
+        self._store, self.bytes = store, 0
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            result = getattr(self._store, name)(*arguments)
+            self.bytes += sum(8 if isinstance(part, int) else len(part or "") for part in (*arguments, result))
+            return result
+
+        return call
+
+
+class Node:
+    """Goes through the steps of an agreement as the attempt loop does."""
+
+    def __init__(self, index: int, ranks: int) -> None:
+        self.member = Member(index, f"node{index}", 1, NODE_TIMEOUT)
+        self.ranks = list(range(index * ranks, (index + 1) * ranks))
+        self.member.state.update(ranks=self.ranks, met=True)
+        self.steps: list[tuple[str, Any]] = []
+        self.results: dict[str, Any] = {}
+        self.verdict_at = 0.0
+        self._viewed_at = self._digested_at = time.monotonic()
+
+    def fail(self, verdict: Verdict) -> None:
+        self.member.state["ending"] = True
+        plan: Json = {"stop": None, "planned": False, "changes": {}, "tuned": [], "notes": []}
+        self.steps = [
+            ("verdict", agreement.bare_report(verdict.to_json())),
+            ("restored", True),
+            ("checkpoint#0", {"candidates": CHECKPOINTS, "resumes": True}),
+            ("advanced", True),
+            ("plan", plan),
+            ("decision", {"action": "restart", "reason": "", "delay": 0.0, "record": {}}),
+            ("ready", None),
+        ]
+        self.member.answer(*self.steps[0])
+
+    def act(self, now: float, nodes: int) -> None:
+        member, status = self.member, self.member.topics.get("status", {})
+        number = member.state["round"]
+        if status.get("ending") == number and not member.state["ending"]:
+            evidence = [Evidence("RuntimeError: Connection reset by peer", "probe")]
+            self.fail(Verdict("peer_lost", [], "A connection broke.", evidence=evidence))
+        if self.steps and member.result is not None:
+            step = self.steps.pop(0)[0]
+            self.results[step] = member.result["value"]
+            self.verdict_at = now if step == "verdict" else self.verdict_at
+            if self.steps:
+                member.answer(*self.steps[0])
+        if status.get("stalled") and now - self._viewed_at >= max(views_interval(nodes), 1):
+            self._viewed_at = now
+            group = {"backend": "nccl", "members": f"0:{nodes * len(self.ranks)}:1", "count": 700, "timeout": 600}
+            views = [
+                RankView(r, member.state["host"], quiet=now % 9, stack=STACK, groups={"0": group}) for r in self.ranks
+            ]
+            member.tell("views", {"round": number, **pack_views([view.to_json() for view in views])})
+        if now - self._digested_at >= digests.INTERVAL:
+            self._digested_at = now
+            history = {"first": 1, "order": "aab" * 100, "kinds": [["all_reduce", "Float[9]"], ["broadcast", ""]]}
+            member.tell("digest", {"round": number, "rank": self.ranks[0], "histories": {"0": history}, "loading": 0.0})
+
+
+class Guest(Node):
+    def __init__(self, index: int, ranks: int, port: int) -> None:
+        super().__init__(index, ranks)
+        self.store = Metered(TCPStore("127.0.0.1", port, is_master=False))
+        self._seal = Seal(SECRET, JOB)
+        self._helper = store_helper.Guest(self.store, self._on_post)
+        self._poll_at = 0.0
+
+    def _on_post(self, _: bytes, topic: bytes, text: bytes) -> None:
+        message = self._seal.open(topic.decode(), text.decode())
+        assert message is not None, topic
+        self.member.receive(topic.decode(), message, time.monotonic())
+
+    def turn(self, nodes: int) -> None:
+        now = time.monotonic()
+        if now >= self._poll_at:
+            self._helper.poll()
+            self.act(now, nodes)
+            hurried = self.member.state["ending"]
+            self._poll_at = now + (store_helper.HURRIED_PAUSE if hurried else store_helper.CALM_PAUSE)
+        for letter in self.member.letters(now):
+            self._helper.obey(b"letter", self._seal.close("letter", letter).encode())
+
+
+class Job:
+    def __init__(self, nodes: int, ranks: int) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.first = Node(0, ranks)
+        membership = Membership(0, nodes, nodes, "127.0.0.1", port, JOB)
+        self.link = Link(membership, self.first.member, SECRET, os.environ, NODE_TIMEOUT, lambda: None)
+        self.link.start()
+        self.guests = [Guest(index, ranks, port) for index in range(1, nodes)]
+        self.nodes = [self.first, *self.guests]
+        self.run_until(lambda: all(node.member.admitted for node in self.nodes))
+
+    def run_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert time.monotonic() < deadline, self.link.problems
+            with self.link.changing():
+                self.first.act(time.monotonic(), len(self.nodes))
+            for guest in self.guests:
+                guest.turn(len(self.nodes))
+            time.sleep(0.005)
+
+    def traffic(self, seconds: float) -> float:
+        """Bytes a second, for the mean guest."""
+        before, began = sum(guest.store.bytes for guest in self.guests), time.monotonic()
+        self.run_until(lambda: time.monotonic() - began > seconds)
+        return (sum(guest.store.bytes for guest in self.guests) - before) / len(self.guests) / seconds
+
+    def agree(self) -> tuple[float, float]:
+        """Seconds from a crash on the last node until all have the verdict, and until all may restart."""
+        culprit = self.guests[-1]
+        frame = Frame("train.py", 40, "main", "loss.backward()")
+        began = time.monotonic()
+        culprit.fail(Verdict("user_exception", culprit.ranks[-1:], "It raised ValueError.", frame=frame))
+        self.run_until(lambda: all("ready" in node.results for node in self.nodes))
+        times = max(node.verdict_at for node in self.nodes) - began, time.monotonic() - began
+        results: Json = culprit.results
+        assert all(node.results == results for node in self.nodes)
+        assert results["verdict"]["verdict"]["ranks"] == culprit.ranks[-1:]
+        assert (results["checkpoint#0"]["step"], results["decision"]["action"]) == (800, "restart")
+        with self.link.changing():
+            for node in self.nodes:
+                node.member.state.update(round=node.member.state["round"] + 1, ending=False)
+                node.results = {}
+        self.traffic(0.5)
+        return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--nodes", type=int, nargs="+", default=[2, 16, 128])
+    parser.add_argument("--ranks", type=int, default=8, help="on each node")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=digests.INTERVAL + 1, help="of steady running")
+    options = parser.parse_args()
+    if min(options.nodes) < 2 or min(options.ranks, options.rounds, options.seconds) <= 0:
+        parser.error("it takes two nodes or more, and ranks, rounds and seconds above 0")
+    print("nodes  verdict s  restart s (median, worst)  steady B/s a node  stalled kB/s a node")
+    for count in options.nodes:
+        job = Job(count, options.ranks)
+        try:
+            job.traffic(1.0)
+            steady = job.traffic(options.seconds)
+            verdicts, restarts = zip(*(job.agree() for _ in range(options.rounds)))
+            job.guests[-1].member.state["stalled"] = True
+            job.traffic(min(options.seconds, 4))
+            stalled = job.traffic(min(options.seconds, 9))
+        finally:
+            job.link.close()
+        middle, worst = statistics.median(restarts), max(restarts)
+        verdict = statistics.median(verdicts)
+        print(
+            f"{count:5}  {verdict:9.2f}  {middle:17.2f}, {worst:6.2f}  {steady:17.0f}  {stalled / 1000:19.1f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
