@@ -32,6 +32,7 @@ PEERS_FOLDER = JOB.parent.parent / ".venv-peers"
 PEER_PACKAGES = ("nvidia-resiliency-ext==0.4.1", "defusedxml")
 PEERS = ("torchrun", "ft_launcher")
 CONTENDERS = (*PEERS, "rankwatch cold", "rankwatch warm")
+FRESH = "fresh torchrun, to its first step"
 
 
 class Step(NamedTuple):
@@ -75,7 +76,7 @@ class Bench:
                 first, second = steps_of(job, 0), steps_of(job, 1)
                 job.wait_for(lambda job=job: (job.folder / "last.pt").exists(), "a checkpoint")
                 if contender == "torchrun":
-                    times["fresh torchrun, to its first step"].append(first.read()[0].at - job.started)
+                    times[FRESH].append(first.read()[0].at - job.started)
                 if contender == "rankwatch warm":
                     job.wait_for(lambda job=job: job.events("spare_ready"), "the spare")
                 old = first.read()[-1].pid
@@ -89,9 +90,7 @@ class Bench:
                     print("    phases:", job.wait_for(lambda job=job: job.events("recovered"), "timing")[0]["phases"])
         medians = show(times, "s")
         print(f"  warm / fastest peer: {medians['rankwatch warm'] / min(medians[peer] for peer in PEERS):.3f}")
-        print(
-            f"  cold - fresh torchrun: {medians['rankwatch cold'] - medians['fresh torchrun, to its first step']:+.2f} s"
-        )
+        print(f"  cold - fresh torchrun: {medians['rankwatch cold'] - medians[FRESH]:+.2f} s")
 
     def trainer(self) -> None:
         """The same, with a script that imports transformers.Trainer."""
@@ -184,7 +183,7 @@ class Bench:
             by_time, by_steps = sum(gaps.values()), steps[-1].number * usual
             print(
                 f"  {contender:16} {by_time / self.args.useful_seconds:6.1%} by time, "
-                f"{by_steps / self.args.useful_seconds:6.1%} at the median step time; {steps[-1].number} steps, {kills} kills"
+                f"{by_steps / self.args.useful_seconds:6.1%} at the median step time; {kills} kills"
             )
 
 

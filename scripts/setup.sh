@@ -5,6 +5,9 @@ cd "$(dirname "$0")/.."
 extra=${1:?usage: scripts/setup.sh demo|dev}
 torch=torch==2.13.0
 
+# An editable install is not compiled, and where Python may not cache, every process of a job would pay for that.
+trap '[[ ! -x .venv/bin/python ]] || .venv/bin/python -m compileall -q supervisor' EXIT
+
 stamp=.venv/installed-$extra
 wanted="$torch $(cat pyproject.toml supervisor/rankwatch_probe.pth | cksum)"
 [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && exit

@@ -237,7 +237,9 @@ class AttemptLoop:
     def _recover(self) -> Phase:
         stage, plan = self.stage, self._plan
         used, most = stage.memory["policy"]["restarts"], stage.settings.max_restarts
-        stage.say(self._close_attempt(self._describe("restart" if plan.planned else f"restart {used} of {most}")))
+        text = self._close_attempt(self._describe("restart" if plan.planned else f"restart {used} of {most}"))
+        if stage.announces:
+            stage.say(text)
         stage.handle_until(lambda: stage.stop_signal or stage.holder_gone, plan.delay)
         if stage.stop_signal is None and not stage.holder_gone:
             return Phase.START
@@ -265,7 +267,7 @@ class AttemptLoop:
             reasons = {"stop": f"no restart: {plan.reason}", "requeue": self._describe("requeued, to go on")}
             self.result.text = self._close_attempt(reasons.get(plan.action, ""))
             self.result.output_seen = -1
-            if failed and not self._outermost:  # the script may go on for hours
+            if failed and not self._outermost and stage.announces:  # the script may go on for hours
                 stage.say(self.result.text)
                 self.result.output_seen = stage.run.output.bytes_relayed
         return Phase.DONE

@@ -36,7 +36,8 @@ def conclude(run: Run, root: AttemptLoop, ended: list[AttemptLoop], stop_signal:
     status = status if status >= 0 else 128 - status
     event = {"kind": "run_ended", "t": time.time(), "outcome": outcome, "status": status, "verdict": verdict.to_json()}
     run.recorder.record(event)
-    _say_last_words(run, result)
+    if all(loop.stage.announces for loop in ended):
+        _say_last_words(run, result)
     return status
 
 

@@ -65,6 +65,8 @@ def _assignments(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
     for words in (argv, inner):
         for word, following in zip(words, [*words[1:], ""]):
             name, equals, value = word.partition("=")
+            if " " in word and not word.startswith("-"):
+                continue  # a command of its own, whose words are in `inner`
             if equals:
                 yield name, value.strip("'\"")
             elif word.startswith("-") and not following.startswith("--"):

@@ -77,6 +77,12 @@ class Stage:
     def say(self, text: str) -> None:
         self.run.output.say(text)
 
+    @property
+    def announces(self) -> bool:
+        """With a supervisor for each task, only one a node prints what they have agreed on."""
+        team = self.memory.get("cluster", {})
+        return not (team.get("follower") and team.get("leads_node") is False)
+
     def warn(self, finding: Finding, key: str = "") -> None:
         key = f"{finding.kind}:{key}"
         if not self.run.recorder.has_finding(key):

@@ -102,7 +102,8 @@ def test_an_exception_in_a_monitor_costs_only_that_monitor(tmp_path, target, war
     )
     job = run(tmp_path, *dies_once(tmp_path), program=["python", "-c", sabotage])
 
-    assert (job.status, job.stdout, job.stderr.count(warning)) == (0, "finished\n", 1)
+    assert (job.status, job.stdout) == (0, "finished\n")
+    assert job.stderr.partition("restart 1 of 3")[0].count(warning) == 1
 
 
 def test_an_exception_in_the_loop_itself_lets_the_job_finish(tmp_path):

@@ -83,7 +83,21 @@ def read_history(folder: Path) -> History:
 
 
 def load_report(path: str | os.PathLike[str]) -> Report:
+    """The whole job's: that of this folder's supervisor, with those of the other nodes below it."""
     folder = Path(path)
+    report = _load_one(folder)
+    others = []
+    for node in sorted(folder.glob("nodes/*")):
+        with contextlib.suppress(RankwatchError):
+            others += [_load_one(node)] if is_run_folder(node) else []
+    if not others:
+        return report
+    from rankwatch.report.nodes import merge_reports
+
+    return merge_reports(report, others)
+
+
+def _load_one(folder: Path) -> Report:
     if not os.access(folder, os.R_OK | os.X_OK):
         raise RankwatchError(f"cannot read {folder}: a run folder is private to its owner")
     saved = read_json(folder / REPORT)
