@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 
@@ -89,7 +90,7 @@ def before_overwrite(path: str) -> None:
 def before_removal(path: str) -> None:
     """`path`, a file or a tree, is about to be deleted or replaced by a rename."""
     loads.before_destroying(path)
-    if os.path.islink(path) or keep.is_temporary(path) or keep.FOLDER_NAME in path:
+    if os.path.islink(path) or not os.path.exists(path) or keep.is_temporary(path) or keep.FOLDER_NAME in path:
         return
     if not os.path.isdir(path):
         if (is_checkpoint_file(path) or is_new_companion(path)) and not _is_superseded(path):
@@ -109,7 +110,10 @@ def _is_superseded(path: str) -> bool:
     """Plain rotation: a later checkpoint of the series is there, and training has gone on since it was saved."""
     for other, saved_at, when in _latest.get(keep.pattern_of(path), ()):
         if other != path and saved_at < moment() and _known.get(other) != _FAILED and os.path.exists(other):
-            return _known[path] < saved_at if path in _known else os.path.getmtime(path) < when - 60
+            if path in _known:
+                return _known[path] < saved_at
+            with contextlib.suppress(OSError):  # another rank may be deleting it too
+                return os.path.getmtime(path) < when - 60
     return False
 
 

@@ -210,6 +210,7 @@ class Resume(Feature):
         try:
             with self._tracker.caught_up() as catalog:
                 self._report_skipped(choice)
+                self._tracker.note_unreported_copies()
                 plan.notes += repair.put_back(catalog, chosen)
                 plan.notes += repair.clear_away(catalog, choice, not exact or bool(self._loads.damaged()))
                 linked = False
@@ -304,6 +305,11 @@ class Resume(Feature):
             wanted = loads.form_wanted(chosen.path)
             if wanted and not script.get("wants"):
                 script["wants"] = wanted
+                plan.tuned.append(f"given as a {wanted}")
+            elif not chosen.closed and chosen.burst and chosen.family not in self._catalog.shapes:
+                # The first of its series: nothing has shown yet which files make it whole.
+                chosen.problem = f"may be incomplete: the script failed to resume from it ({verdict.summary})"
+                plan.tuned.append("passing over that checkpoint")
             elif not chosen.full and (loads.read or loads.failed):
                 script["refuses_weights"] = True
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -9,7 +11,7 @@ from dataclasses import dataclass, field
 from rankwatch.model import Json
 from rankwatch.probe.keep import is_inside, is_temporary, pattern_of, signature_of
 from rankwatch.recover.checkpoints import names
-from rankwatch.recover.checkpoints.contents import find_damage, read_contents
+from rankwatch.recover.checkpoints.contents import find_damage, is_whole_json, read_contents
 from rankwatch.recover.checkpoints.ledger import Burst, renamed
 from rankwatch.recover.checkpoints.record import Checkpoint, Grade, Signature
 from rankwatch.recover.checkpoints.shelf import Shelf
@@ -17,6 +19,7 @@ from rankwatch.recover.checkpoints.survey import Survey
 
 _MOST_OF_A_FAMILY = 6
 _MOST_FAMILIES = 16
+_MOST_SIBLINGS = 256
 GONE = "is no longer there"
 
 
@@ -224,8 +227,9 @@ class Catalog:
             gap = self._missing_ranks(checkpoint, burst)
             if gap:
                 return gap
-        if burst and any(key[2] and key[1] == checkpoint.path for key in burst.open) and checkpoint.layout == "folder":
-            return "was still being written"
+        for path, signature in checkpoint.companions.items() if not checkpoint.closed else ():
+            if path.endswith(".json") and not is_whole_json(self.shelf.locate(path, signature) or path):
+                return f"has a part, {os.path.basename(path)}, that is cut short"
         return None if checkpoint.closed or burst is None else self._find_stale(checkpoint)
 
     def _missing_ranks(self, checkpoint: Checkpoint, burst: Burst | None) -> str | None:
@@ -261,6 +265,9 @@ class Catalog:
 
     def _find_change(self, checkpoint: Checkpoint) -> str | None:
         """What has happened to it since we looked. Usually nothing, and this is a stat for each file."""
+        for path, signature in list(checkpoint.members.items())[:1]:
+            if not self.shelf.locate(path, signature):
+                self._follow_rename(checkpoint.folder or path, path, signature)
         for path, signature in list(checkpoint.members.items()):
             if self.shelf.locate(path, signature):
                 continue
@@ -280,6 +287,14 @@ class Catalog:
         ):
             return None if checkpoint.declared else "has lost its trainer_state.json"
         return None
+
+    def _follow_rename(self, unit: str, member: str, signature: Signature) -> None:
+        """By another program, or by a rank that died before it could say so."""
+        with contextlib.suppress(OSError), os.scandir(os.path.dirname(unit)) as entries:
+            for entry in itertools.islice(entries, _MOST_SIBLINGS):
+                if not entry.is_symlink() and signature_of(entry.path + member[len(unit) :]) == signature:
+                    self.rename(unit, entry.path)
+                    return
 
     def _kept_before(self, torn: Checkpoint) -> list[Checkpoint]:
         """The copy that a probe kept as it began this file, for a supervisor that was not there to hear of it."""

@@ -12,6 +12,7 @@ from typing import BinaryIO
 CUT_SHORT = "is cut short"
 
 _LARGEST_INDEX = 8 << 20
+_LARGEST_JSON = 1 << 18
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -73,6 +74,19 @@ def find_damage(path: str) -> str | None:
             return _stub_problem(head)
     except OSError as error:
         return f"cannot be read ({error.strerror})"
+
+
+def is_whole_json(path: str) -> bool:
+    """A large one, such as Trainer's log of losses, is judged by its last character."""
+    try:
+        with open(path, "rb") as file:
+            text = file.read(_LARGEST_JSON)
+            if len(text) == _LARGEST_JSON:
+                return _tail(file, 16).rstrip().endswith((b"\n}", b"\n]") if b"\n" in text[:2] else (b"}", b"]"))
+        json.JSONDecoder().raw_decode(text.decode().lstrip())  # some hold one object a line
+    except (OSError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def _stub_problem(head: bytes) -> str | None:

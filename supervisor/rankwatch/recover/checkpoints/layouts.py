@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from rankwatch.probe.keep import holds_tensors
-from rankwatch.recover.checkpoints.contents import find_damage
+from rankwatch.recover.checkpoints.contents import find_damage, is_whole_json
 from rankwatch.recover.checkpoints.record import Grade
 
 # Any one of a layout's files gives it away, since the others may not have been written. Outer layouts come first.
@@ -21,7 +20,7 @@ _MARKS = {
 }
 _WEIGHTS = re.compile(r"(adapter_|pytorch_|diffusion_pytorch_)?model.*\.(safetensors|bin)|.*_model_states\.pt")
 _OPTIMIZER = re.compile(r".*optim.*")
-_LARGEST_NOTE = 32 << 20
+_LARGEST_INDEX = 8 << 20
 
 
 @dataclass
@@ -70,10 +69,10 @@ def _lacks(missing: Iterable[str]) -> str | None:
     return f"is incomplete: it lacks {names[0]}{more}" if names else None
 
 
-def _read(location: str) -> bytes:
+def _read(location: str, most: int) -> bytes:
     try:
         with open(location, "rb") as file:
-            return file.read(_LARGEST_NOTE)
+            return file.read(most)
     except OSError:
         return b""
 
@@ -97,10 +96,9 @@ def _judge_trainer(files: dict[str, str], ranks: int) -> Judgement:
         return Judgement(grade, "is marked as incomplete")
     if "trainer_state.json" not in files:
         return Judgement(grade, _lacks(["trainer_state.json"]))
-    # Its log of losses grows without limit, so it is not parsed.
-    state = _read(files["trainer_state.json"])
+    state = _read(files["trainer_state.json"], 1 << 16)
     step = re.search(rb'"global_step":\s*(\d+)', state)
-    if step is None or (len(state) < _LARGEST_NOTE and not _is_whole_json(state)):
+    if step is None or not is_whole_json(files["trainer_state.json"]):
         return Judgement(grade, "has a part, trainer_state.json, that is cut short")
     missing = _missing_weights(files)
     if not any(holds_tensors(name) and ("model" in name or "/" in name) for name in files):
@@ -108,16 +106,6 @@ def _judge_trainer(files: dict[str, str], ranks: int) -> Judgement:
     if grade == Grade.FULL and ranks > 1:
         missing += [name for rank in range(ranks) if (name := f"rng_state_{rank}.pth") not in files]
     return Judgement(grade, _lacks(missing), int(step[1]))
-
-
-def _is_whole_json(text: bytes) -> bool:
-    if len(text) > 1 << 18:
-        return text.rstrip().endswith(b"\n}")
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _judge_accelerate(files: dict[str, str], ranks: int) -> Judgement:
@@ -145,18 +133,14 @@ def _judge_deepspeed(files: dict[str, str], ranks: int) -> Judgement:
 
 def _uses_zero(location: str) -> bool:
     """Under ZeRO the model states have None for the optimizer, and the shapes by which to put its shards together."""
-    try:
-        with open(location, "rb") as file:
-            return re.search(rb"param_shapes(?:q.|r....|\x94)\]", file.read(8 << 20), re.DOTALL) is not None
-    except OSError:
-        return False
+    return re.search(rb"param_shapes(?:q.|r....|\x94)\]", _read(location, 1 << 20), re.DOTALL) is not None
 
 
 def _judge_dcp(files: dict[str, str], ranks: int) -> Judgement:
     indexes = [name for name in files if re.fullmatch(r"(__\d+)?\.metadata", name)]
     if not indexes:
         return Judgement(Grade.FULL, _lacks([".metadata"]))
-    index = _read(files[min(indexes)])
+    index = _read(files[min(indexes)], _LARGEST_INDEX)
     grade = Grade.FULL if re.search(rb"optim|param_groups|exp_avg", index) else Grade.WEIGHTS
     if grade == Grade.WEIGHTS and re.search(rb"(step|epoch|iter|iteration)[qr\x94]", index):
         grade = Grade.PROGRESS

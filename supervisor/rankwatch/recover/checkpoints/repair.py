@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 from rankwatch.recover.checkpoints.catalog import GONE, Catalog, Choice
+from rankwatch.recover.checkpoints.contents import find_damage
 from rankwatch.recover.checkpoints.names import shown
 from rankwatch.recover.checkpoints.record import Checkpoint, Grade
 
@@ -15,6 +18,11 @@ def put_back(catalog: Catalog, chosen: Checkpoint | None) -> list[str]:
     bad = [entry for entry in catalog.checkpoints if entry.problem and entry.problem != GONE]
     for good in catalog.latest_of_each_family():
         replaced = any(entry.time > good.time and entry.shares_a_name_with(good) for entry in bad)
+        replaced |= any(
+            catalog.shelf.locate(path, signature) not in (path, None) and os.path.exists(path) and find_damage(path)
+            for path, signature in good.members.items()
+            if good is not chosen and not good.folder
+        )
         if replaced and not any(good.shares_a_name_with(other) for other in wanted):
             wanted.append(good)
     notes = []

@@ -42,6 +42,10 @@ class Survey:
         for path in burst.wholes.keys() - wholes.keys():
             if os.path.isfile(path) and not burst.superseded:
                 loose.setdefault(path, None)
+        for folder in {os.path.dirname(path) for path in loose} if not burst.superseded else ():
+            if names.is_step_folder(folder, highest_step):  # with the parts that were written unseen
+                written = _latest(filter(holds_tensors, _list(folder, _MOST_FILES)[0]), burst.time - 60, _MOST_PARTS)
+                loose = {**dict.fromkeys(written), **loose}
         for checkpoint in group_parts(self._parts(loose, burst), True, highest_step):
             self._add_companions(checkpoint, burst)
             found.append(checkpoint)

@@ -99,9 +99,18 @@ class Tracker:
     def close(self, discard_copies: bool) -> None:
         with self._lock:
             self._closed = True
-            for copy in (*self._copies, *(copy for copy, _ in self._new_copies)) if discard_copies else ():
-                keep.discard(copy)
+            if discard_copies:
+                for copy in (*self._copies, *(copy for copy, _ in self._new_copies)):
+                    keep.discard(copy)
         self._wake.set()
+
+    def note_unreported_copies(self) -> None:
+        """A rank can die between making a copy and saying so."""
+        for entry in self._catalog.latest_of_each_family():
+            for path, signature in (*entry.members.items(), *entry.companions.items()):
+                copy = self._catalog.shelf.locate(path, signature)
+                if copy and copy != path:
+                    self._copies.setdefault(copy, -1)
 
     def _serve(self) -> None:
         while self._wake.wait() and not self._closed:
