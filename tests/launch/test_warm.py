@@ -21,7 +21,7 @@ PACKAGE = """
 import os, time
 SETTING = os.environ.get("SETTING")
 IMPORTED_AT = time.time()
-print("banner")
+print("banner", flush=True)
 """
 
 # Describes how it was started, then waits to be killed; the second time it ends.
@@ -73,7 +73,7 @@ def test_the_script_cannot_tell_a_warm_start_from_a_cold_one(tmp_path, launch):
     assert warm.pop("warm"), job.stderr
     assert warm == cold
     assert warm["setting"] == "first"
-    assert job.stdout.count("banner") == (2 if len(launch) > 1 else 1)  # the first was buffered when it was killed
+    assert job.stdout.count("banner") == 2
 
 
 def test_an_edited_script_starts_cold(tmp_path):

@@ -90,7 +90,8 @@ def join_attempt() -> None:
 def emit(kind: str, **fields: Any) -> None:
     """Send an event, connecting first if need be. Never raises and never blocks."""
     global channel, _unreachable
-    if _unreachable:
+    # Once Python is finalizing, the probe's thread is frozen, perhaps holding the channel's lock.
+    if _unreachable or sys.is_finalizing():
         return
     try:
         if channel is None:

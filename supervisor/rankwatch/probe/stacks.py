@@ -7,6 +7,7 @@ import _thread
 import faulthandler
 import os
 import sys
+import threading  # here, not on the probe's thread: it takes the thread that imports it for the main one
 
 from . import state
 
@@ -51,8 +52,6 @@ def stack_of(frame: FrameType | None, with_code: bool = True) -> list[list[Any]]
 
 
 def main_stack(with_code: bool = True) -> list[list[Any]]:
-    import threading
-
     return stack_of(sys._current_frames().get(threading.main_thread().ident or 0), with_code)
 
 
@@ -69,7 +68,7 @@ def start_thread(work: Callable[[], None] | None = None) -> None:
     if not faulthandler.is_enabled():  # else the user wants the dump on standard error, where we read it too
         faulthandler.enable(file, all_threads=True)
         _catches_crashes = True
-    main_thread = _thread.get_ident()
+    main_thread = threading.main_thread().ident or 0
 
     def run() -> None:
         fatal = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL, _signal.SIGABRT}
