@@ -1,5 +1,7 @@
 """Writes logs in the formats of torch, its launchers and SLURM."""
 
+# ruff: noqa: E501 - log lines are easier to compare with the real ones when they are whole
+
 import signal
 
 LIB = "/opt/env/lib/python3.10/site-packages"

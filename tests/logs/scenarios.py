@@ -1,5 +1,7 @@
 """Model-labelled logs for every cause: name -> (log, cause, ranks at fault, text of the decisive line)."""
 
+# ruff: noqa: E501 - log lines are easier to compare with the real ones when they are whole
+
 from logs.formats import (
     BANNER,
     CAUGHT,
@@ -188,7 +190,7 @@ IN_ONE_PROCESS = {
         "cuda_oom", [2], "out of memory",
     ),
     "flood of device assertions": (
-        "".join(map(ASSERTION.format, range(400))) + abort("CUDA error: device-side assert triggered")
+        "".join(map(ASSERTION.format, range(64))) + abort("CUDA error: device-side assert triggered")
         + gives_up({1: -6}, [0]),
         "cuda_error", [1], "srcIndex < n",
     ),
@@ -223,6 +225,34 @@ IN_ONE_PROCESS = {
     "unused parameters": (
         traceback("RuntimeError: Expected to have finished reduction in the prior iteration", 1),
         "ddp_misuse", [1], "finished reduction",
+    ),
+    "only DDP's message names the rank": (
+        traceback("RuntimeError: Expected to have finished reduction\nParameter indices which did not receive grad for rank 3: 8"),
+        "ddp_misuse", [3], "finished reduction",
+    ),
+    "a TypeError about an argument": (
+        traceback("TypeError: argument of type 'NoneType' is not iterable", 0), "user_exception", [0], "NoneType",
+    ),
+    "every rank refuses its arguments": (
+        "train.py: error: unrecognized arguments: --fast\n" * 2 + gives_up({0: 2, 1: 2}), "environment_error", [0, 1], "--fast",
+    ),
+    "a submitit task knows its rank": (
+        "submitit INFO - Starting with JobEnvironment(job_id=81, local_rank=1(4), node=1(2), global_rank=5(8))\n" + traceback(KEY),
+        "user_exception", [5], KEY,
+    ),
+    "the table is cut, but places the node": (
+        gives_up({1: -11}, [0], 2).partition("  exitcode  :")[0], "segfault", [3], "exitcode: -11",
+    ),
+    "no table, but the victims place the node": (
+        traceback(RESET, 2) + first_failure({1: -11}, [0], 2), "segfault", [3], "exitcode: -11",
+    ),
+    "requeued, and the checkpoint is cut short": (
+        steps() + cancelled("TIME LIMIT") + "Loading checkpoint out/last.pt\n" + traceback("EOFError: Ran out of input", 0, LOAD),
+        "checkpoint_corrupt", [0], "Ran out",
+    ),
+    "tee prints the start after the failure": (
+        traceback(KEY, 1) + gives_up({1: 1}, [0]).replace("Traceback", "resumed from 4.pt\n" + steps() + "Traceback"),
+        "user_exception", [1], KEY,
     ),
     "no such GPU": (
         traceback("RuntimeError: CUDA error: invalid device ordinal") * 2 + gives_up({2: 1, 3: 1}, [0, 1]),
@@ -292,6 +322,20 @@ BETWEEN_RANKS = {
     ),
     "a rank left with status 0": (
         START + traceback(RESET, 0) + traceback(RESET, 2) + gives_up({0: 1, 2: 1}), "rank_exited_early", [1], "closed by peer",
+    ),
+    "a rank left, and the others time out": (
+        "[rank1]:[W102 03:04:05.1 ProcessGroupNCCL.cpp:1496] Warning: WARNING: destroy_process_group() was not called"
+        " before program exit\n" + watchdog(0),
+        "rank_exited_early", [1], TIMEOUT,
+    ),
+    "one waiter times out, and the other loses it": (
+        traceback("RuntimeError: [unbound_buffer.cc:81] Timed out waiting 15000ms for recv operation to complete", 0)
+        + traceback(RESET, 2) + gives_up({0: 1, 2: 1}, [1]),
+        "collective_timeout", [1], "Timed out waiting",
+    ),
+    "the desync report names the rank": (
+        watchdog(0) + "\t - [2, 3] finished collective #8, but didn't join collective #9 (count from 1)\n",
+        "collective_timeout", [2, 3], TIMEOUT,
     ),
     "the other node went away": (
         START + traceback(RESET, 0) + traceback(RESET, 1) + gives_up({0: 1, 1: 1}), "peer_lost", [], "closed by peer",
@@ -378,6 +422,7 @@ HEALTHY = {
         + traceback("RuntimeError: DataLoader worker (pid 912) is killed by signal: Terminated.", frames=CAUGHT)
         + "[rank1]:[W102 03:14:05.1 TCPStore.cpp:125] [c10d] recvValue failed on SocketImpl: Connection reset by peer\n"
     ),
+    "an error that is skipped, at the very end": steps() + traceback(KEY, frames=CAUGHT) + "skipping this batch\n",
     "an earlier command failed": "job.sh: line 3: 99 Segmentation fault (core dumped) nvtop\n" + steps(),
     "metrics named error": "epoch 1 top-1 error: 0.31\nepoch 2 top-1 error: 0.27\ntimeout: 1800\nKilled: 0 of 9 trials\n",
     "torchrun restarted it": START + traceback(KEY, 1) + first_failure({1: 1}, [0]) + steps(3),

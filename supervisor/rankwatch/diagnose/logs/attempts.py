@@ -18,8 +18,9 @@ def split(file: Stretch) -> list[Stretch]:
     current = Stretch([], 0, file.progress_after, file.last_line)
     ending: Event | None = None  # the latest sign that the current attempt is over
     failed = False
-    for event, progress_ahead in zip(file.events, _progress_at_next_failure(file)):
-        if _begins_anew(event, ending, failed, progress_ahead):
+    for event, next_failure in zip(file.events, _next_failures(file)):
+        progress_ahead = (next_failure.progress if next_failure else file.progress_after) - event.progress
+        if failed and _begins_anew(event, ending, progress_ahead, next_failure):
             boundary = ending.progress if ending else event.progress
             current.progress_after, current.last_line = boundary, event.evidence.line or 0
             attempts.append(current)
@@ -46,28 +47,28 @@ def _from_scheduler(event: Event | None) -> bool:
     return isinstance(event, Symptom) and _is_failure(event) and fault_of(event).cause in OUTSIDE
 
 
-def _progress_at_next_failure(file: Stretch) -> list[int]:
-    ahead, progress = [], file.progress_after
+def _next_failures(file: Stretch) -> list[Event | None]:
+    ahead: list[Event | None] = [None]
     for event in reversed(file.events):
-        if _is_failure(event):
-            progress = event.progress
-        ahead.append(progress)
-    return ahead[::-1]
+        ahead.append(event if _is_failure(event) else ahead[-1])
+    return ahead[:0:-1]
 
 
-def _begins_anew(event: Event, ending: Event | None, failed: bool, progress_ahead: int) -> bool:
-    if not failed:
-        return False
+def _begins_anew(event: Event, ending: Event | None, progress_ahead: int, next_failure: Event | None) -> bool:
     if isinstance(event, Mark):
         if event.kind in (Kind.LAUNCH, Kind.RESTART):
             return True
-        if event.kind is Kind.START and progress_ahead - event.progress >= (1 if ending else _RESUMED):
-            return True
+        if _starts_a_rank(event):
+            return progress_ahead >= _RESUMED or bool(ending and (progress_ahead or isinstance(next_failure, Symptom)))
         if event.kind not in (Kind.FINISH, Kind.CLOSED):
             return False
     if not ending or (isinstance(event, Exit) and event.reporter != "torchrun"):
         return False
     return event.progress - ending.progress >= _enough_after(ending)
+
+
+def _starts_a_rank(mark: Mark) -> bool:
+    return mark.kind is Kind.START or (mark.kind is Kind.CHECKPOINT and "loading" in mark.evidence.text.lower())
 
 
 def _by_torchrun(ending: Event | None) -> bool:
@@ -95,8 +96,10 @@ def _only_winds_down(attempt: Stretch) -> bool:
     failures = [event for event in attempt.events if _is_failure(event)]
     if not failures:
         return False
+    if isinstance(failures[0], Exit) and failures[0].reporter == "launcher" and _table(attempt):
+        return True  # --tee can print a rank's output between torchrun's first word on a failure and its table
     first = attempt.events[0]
-    announced = isinstance(first, Mark) and first.kind in (Kind.LAUNCH, Kind.START, Kind.RESTART)
+    announced = isinstance(first, Mark) and (first.kind in (Kind.LAUNCH, Kind.RESTART) or _starts_a_rank(first))
     if announced and failures[0].progress > attempt.progress_before:
         return False
     # Without a new start, the progress in between is buffered output that a dying rank flushed.

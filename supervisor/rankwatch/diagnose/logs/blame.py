@@ -21,6 +21,7 @@ _NOBODYS_FAULT = (
     "unknown",
 )
 _WATCHDOGS_RANK = re.compile(r"\[(?:PG (?:ID )?0\b[^\]]{0,60})?Rank (\d{1,7})\]")
+_DDPS_RANK = re.compile(r"did not receive grad for rank (\d{1,7})")
 
 
 def blames_its_reporter(fault: Fault) -> bool:
@@ -55,7 +56,7 @@ def ranks_at_fault(chosen: Fault, faults: list[Fault], topology: Topology) -> li
         return sorted(named) if len(named) == 1 else []
     if named or not unnamed:
         return sorted(named)
-    return _from_exits(unnamed, faults, topology) or _from_watchdog(unnamed)
+    return _stated(_DDPS_RANK, unnamed) or _from_exits(unnamed, faults, topology) or _stated(_WATCHDOGS_RANK, unnamed)
 
 
 def _before_the_sweep(killed: list[Fault], faults: list[Fault]) -> list[Fault]:
@@ -94,9 +95,18 @@ def _from_exits(unnamed: list[Fault], faults: list[Fault], topology: Topology) -
     if len(exits) == 1 and not (anonymous_echo and any(entry.reporter == "lightning" for entry in exits.values())):
         return list(exits)
     tracebacks = sum(fault.event.count for fault in unnamed if isinstance(fault.event, Symptom) and fault.raised)
-    if len(exits) <= (tracebacks or len(unnamed)) and not anonymous_echo:
+    if len(exits) <= (tracebacks or _lines_printed(unnamed)) and not anonymous_echo:
         return sorted(exits)
     return [rank for rank in _reported_before(echoes, faults, topology) if rank in exits]
+
+
+def _lines_printed(faults: list[Fault]) -> int:
+    """Each rank refuses its arguments once; other lines, such as a kernel's assertions, come in floods."""
+    once = (fault.event for fault in faults if fault.cause == "environment_error")
+    return max(
+        sum(fault.name != "kernel_assertion" for fault in faults),
+        sum(event.count for event in once if isinstance(event, Symptom)),
+    )
 
 
 def _could_be_about(entry: Exit, fault: Fault, topology: Topology) -> bool:
@@ -106,7 +116,7 @@ def _could_be_about(entry: Exit, fault: Fault, topology: Topology) -> bool:
     if entry.reporter in ("torchrun", "table", "spawn") and (origin.task, origin.host) != entry.origin[2:]:
         return False
     source = fault.event.evidence.source
-    return entry.evidence.source == source or all(other.evidence.source != source for other in topology.exits)
+    return entry.evidence.source == source or source not in topology.files_with_exits
 
 
 def _reported_before(echoes: list[Fault], faults: list[Fault], topology: Topology) -> list[int]:
@@ -118,14 +128,24 @@ def _reported_before(echoes: list[Fault], faults: list[Fault], topology: Topolog
     return [rank] if rank is not None and len(node.failed.keys() - node.stopped) == 1 else []
 
 
-def _from_watchdog(unnamed: list[Fault]) -> list[int]:
-    matches = (_WATCHDOGS_RANK.search(fault.evidence[0].text) for fault in unnamed)
+def _stated(pattern: re.Pattern[str], faults: list[Fault]) -> list[int]:
+    matches = (pattern.search(evidence.text) for fault in faults for evidence in fault.evidence)
     return sorted({int(match[1]) for match in matches if match})
 
 
-def left_early(faults: list[Fault], topology: Topology) -> list[int] | None:
-    """The ranks that torchrun neither saw fail nor had to stop: they had ended with status 0. None if there is none."""
-    if len(topology.nodes) != 1 or topology.several_nodes:
+def left_early(victim: Fault, faults: list[Fault], topology: Topology) -> list[int] | None:
+    """The ranks that had ended with status 0 when the victim missed them. None if nothing shows that any had."""
+    failed = {topology.rank_of(fault.event) for fault in faults if fault.strength > Strength.HINT}
+    goodbyes = topology.goodbyes_before(victim.event)
+    ranks = {mark.origin.rank for mark in goodbyes if mark.origin.rank is not None} - failed
+    if ranks or any("exits successfully" in mark.evidence.text for mark in goodbyes):
+        return sorted(ranks)
+    return _unaccounted_for(faults, topology)
+
+
+def _unaccounted_for(faults: list[Fault], topology: Topology) -> list[int] | None:
+    """The ranks that torchrun neither saw fail nor had to stop."""
+    if len(topology.nodes) != 1 or topology.several_nodes or topology.thinned:
         return None
     node = topology.nodes[0]
     if node.first_rank != 0 or not any(entry.reporter == "torchrun" for entry in topology.exits):

@@ -19,11 +19,15 @@ _GROUP = re.compile(r"\[PG (?:ID )?(\d{1,6})")
 _WORK = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,18}), )?OpType=(\w{1,40})(?:, NumelIn=(\d{1,18}))?")
 _POSITION = re.compile(r"ast enqueued (?:NCCL )?work: (-?\d{1,20}), last completed (?:NCCL )?work: (-?\d{1,20})")
 _TIMEOUT_MS = re.compile(r"(?:Timeout\(ms\)=|Timed out waiting |monitoredBarrier in |timeout after )(\d{1,12})")
-_NAMED_LATE = re.compile(r"Ranks? ([\d, ]{1,4000}) failed to pass monitoredBarrier")
+_NAMED_LATE = re.compile(
+    r"(?:Ranks? |\[)([\d, ]{1,2000})(?: failed to pass monitoredBarrier|\] finished collective #\d{1,20}, but didn't)"
+)
 _AWAITED = re.compile(r"retrieving ncclUniqueId from \[(\d{1,7})\]|retreiving ncclUniqueId from \[(\d{1,7})\]")
 _FINGERPRINT = re.compile(r"Rank (\d{1,7}) is running collective: CollectiveFingerPrint\(([^()]{0,300})")
+_CANNOT_TELL = "The log does not show which rank was late."
 _POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
 _EQUAL_SIZES = ("ALLREDUCE", "BROADCAST", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
+_LONGEST_QUEUE = 100  # of collectives that one rank can have waiting in one group
 _LARGEST_WORLD = 1 << 20
 
 
@@ -54,6 +58,8 @@ class _Reports:
     enqueued: dict[int, tuple[int, int]] = field(default_factory=dict)  # and the last completed
     lines: dict[int, Evidence] = field(default_factory=dict)
     subgroups: bool = False  # "Rank N" then counts within a group, and each group has its own numbers
+    ambiguous: bool = False  # one "Rank N" stands for several processes
+    cut_off: set[int] = field(default_factory=set)  # ranks that lost their peer when the first waiter gave up
     groups: set[int] = field(default_factory=set)
     text: str = ""
 
@@ -105,18 +111,28 @@ def _collect(faults: list[Fault], topology: Topology) -> _Reports:
             continue
         if group and fault.name != "dump_signal":
             reports.groups.add(int(group[1]))
-        if work and not reports.waiting.get(rank):
+        if work:
             number, size = (int(value) if value else None for value in (work[1], work[3]))
-            reports.waiting[rank] = Work(number, work[2], size)
-            reports.lines[rank] = fault.evidence[0]
+            earlier = reports.waiting.get(rank)
+            if not earlier:
+                reports.waiting[rank], reports.lines[rank] = Work(number, work[2], size), fault.evidence[0]
+            elif not prefixed and abs((number or 0) - (earlier.number or 0)) > _LONGEST_QUEUE:
+                reports.ambiguous = True
         reports.waiting.setdefault(rank, None)
     reports.text = "\n".join(texts)
+    lost = (topology.rank_of(fault.event) for fault in faults if fault.cause == "peer_lost" and fault.raised)
+    reports.cut_off = {rank for rank in lost if rank is not None}
     return reports
 
 
 def _mismatch(reports: _Reports) -> Standoff | None:
     works = {rank: work for rank, work in reports.waiting.items() if work and work.operation not in _POINT_TO_POINT}
-    if reports.subgroups or len(reports.groups) > 1 or len({work.number for work in works.values()}) != 1:
+    if (
+        reports.subgroups
+        or reports.ambiguous
+        or len(reports.groups) > 1
+        or len({work.number for work in works.values()}) != 1
+    ):
         return None
     entered = {
         rank: work._replace(size=work.size if work.operation in _EQUAL_SIZES else None) for rank, work in works.items()
@@ -139,7 +155,7 @@ def _mismatch(reports: _Reports) -> Standoff | None:
 
 
 def _late(reports: _Reports, topology: Topology, timeout_s: float | None) -> Standoff:
-    waiting = set(reports.waiting)
+    waiting = set(reports.waiting) or _ended_waiting(topology, anonymous=True)
     work = next(filter(None, reports.waiting.values()), None)
     late, why, confidence = _find_late(reports, topology)
     waited = f"waited {duration(timeout_s)}" if timeout_s else "timed out"
@@ -149,9 +165,11 @@ def _late(reports: _Reports, topology: Topology, timeout_s: float | None) -> Sta
 
 
 def _find_late(reports: _Reports, topology: Topology) -> tuple[list[int], str, str]:
+    if reports.ambiguous:
+        return [], _CANNOT_TELL, "medium"
     named = _NAMED_LATE.search(reports.text)
     if named and not reports.subgroups:
-        return [int(rank) for rank in re.findall(r"\d{1,7}", named[1])], "never reached the barrier", "high"
+        return [int(rank) for rank in re.findall(r"\d{1,7}", named[1])], "never arrived", "high"
     awaited = _AWAITED.search(reports.text)
     if awaited and not reports.subgroups and int(awaited[1] or awaited[2]) not in reports.waiting:
         return [int(awaited[1] or awaited[2])], "had not arrived to set up the communicator", "medium"
@@ -168,10 +186,13 @@ def _find_late(reports: _Reports, topology: Topology) -> tuple[list[int], str, s
         if behind:
             return behind, "had not entered it", "high"
         waiting |= set(bystanders)
+    if topology.thinned:
+        return [], _CANNOT_TELL, "medium"
     waiting |= _ended_waiting(topology, anonymous=not reports.waiting)
 
     known, complete = _known_ranks(waiting | set(bystanders), topology)
-    silent = sorted(known - waiting)
+    # A late rank that arrives after the others have gone loses its peer too, so these count only if one is left over.
+    silent = sorted(known - waiting - reports.cut_off or known - waiting)
     # torchrun stops every rank as soon as one has ended, so a few that were about to report may be silent too.
     few = len(silent) == 1 if reports.subgroups else len(silent) == 1 or 2 * len(silent) < len(waiting)
     if silent and few and waiting and (complete or len(waiting) >= 3):
@@ -180,9 +201,9 @@ def _find_late(reports: _Reports, topology: Topology) -> tuple[list[int], str, s
         behind = sorted(rank for rank, number in numbers.items() if number == min(numbers.values()))
         if 2 * len(behind) < len(numbers) or len(numbers) == len(known) == 2:
             return behind, "had got no further than an earlier collective", "medium"
-    if complete and len(waiting) > 1 and not silent:
+    if complete and len(reports.waiting) > 1 and not silent:
         return [], "Every rank had arrived, so none was late.", "high"
-    return [], "The log does not show which rank was late.", "medium"
+    return [], _CANNOT_TELL, "medium"
 
 
 def _ended_waiting(topology: Topology, anonymous: bool) -> set[int]:

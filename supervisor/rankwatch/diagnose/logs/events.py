@@ -57,6 +57,7 @@ class Symptom(Event):
     chain: list[Raised] = field(default_factory=list)  # first raised first
     hits: list[Hit] = field(default_factory=list)  # of a line outside any traceback
     frame: Frame | None = None  # from faulthandler's dump
+    stated_ranks: list[int] = field(default_factory=list)  # at fault, says rankwatch itself
     native: bool = False  # ends in a signal, not in exit status 1
     count: int = 1  # how often it was printed
     last_line: int = 0  # where it was last printed, if more than once
@@ -85,6 +86,10 @@ class Kind(Enum):
     WORLD = "the job has this many ranks"
     PER_NODE = "a node has this many ranks"
     NODES = "the job has several nodes"
+    PLACED = "the origin's local rank is this global rank"
+    TASK = "this file is the output of this global rank"
+    LEFT = "a rank came to the end of its script"
+    THINNED = "events were dropped here, so silence proves nothing"
     CHECKPOINT = "a checkpoint is being read or written"
 
 

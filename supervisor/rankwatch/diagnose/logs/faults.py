@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from rankwatch.diagnose.logs.catalog import BUILT_IN
 from rankwatch.diagnose.logs.events import Exit, Hit, Kind, Mark, Raised, Strength, Stretch, Symptom
 from rankwatch.diagnose.logs.signature import Depth, Signature
+from rankwatch.diagnose.logs.supervised import SIGNATURE_NAME
 from rankwatch.model import Evidence
 
 OUTSIDE = ("time_limit", "preempted", "node_failure", "terminated")
@@ -24,8 +25,6 @@ _NOT_THE_SAMPLES_FAULT = (
     *OUTSIDE,
 )
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-# Lines of progress after which an error counts as survived. One comes from tqdm closing its bar.
-_SURVIVAL = {Strength.HINT: 2, Strength.LIKELY: 2, Strength.CERTAIN: 5}
 _NEARBY_LINES = 60
 
 
@@ -126,7 +125,7 @@ def _mark_outlived(faults: list[Fault], stretch: Stretch) -> None:
     for fault in reversed(faults):
         event = fault.event
         last_line = max(event.evidence.line or 0, event.last_line if isinstance(event, Symptom) else 0)
-        went_on = progress - event.progress >= _SURVIVAL[fault.strength]
+        went_on = progress - event.progress >= _lines_to_survive(fault, at_end)
         finished_later = at_end and finish is not None and finish > fault.index
         if fault.strength is Strength.CERTAIN:
             fault.outlived = (went_on or (finished_later and progress > event.progress)) and not _is_final(fault)
@@ -138,6 +137,13 @@ def _mark_outlived(faults: list[Fault], stretch: Stretch) -> None:
             fault.outlived = went_on or far or finished_later or shutting_down
 
 
+def _lines_to_survive(fault: Fault, nothing_ends_later: bool) -> int:
+    """The lines of progress after which an error counts as survived. Other ranks can print one or two more."""
+    if fault.strength < Strength.CERTAIN:
+        return 2
+    return 3 if nothing_ends_later else 5
+
+
 def _in_the_users_code(fault: Fault) -> bool:
     return fault.strength > Strength.HINT and fault.depth is Depth.FAULT and bool(fault.raised and fault.raised.frame)
 
@@ -147,6 +153,8 @@ def _is_final(fault: Fault) -> bool:
     event = fault.event
     if isinstance(event, Exit):
         return event.reporter != "shell"
+    if fault.name == SIGNATURE_NAME:
+        return True
     if fault.cause in (*OUTSIDE, "collective_timeout") and fault.signature and fault.signature.fatal:
         return True
     return event.origin.rank is not None

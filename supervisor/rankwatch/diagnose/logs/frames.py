@@ -20,6 +20,7 @@ _TRAITS = {
     "load": r"torch/serialization\.py:_*(?:legacy_)?load|distributed/checkpoint/.*(?:load|read)"
     r"|:_*(?:\w{0,20}_)?(?:load|resume|restore)\w{0,20}(?:checkpoint|ckpt|state)|safetensors/\w+\.py:load",
     "shared": r"multiprocessing/(?:synchronize|shared_memory|heap)\.py|:_?share_f[di]|:_?new_shared",
+    "objects": r"distributed_c10d\.py:\w{1,20}_object",
     "meeting": r":init_process_group|distributed/rendezvous\.py|:_?rendezvous$|:next_rendezvous|:create_backend"
     r"|:_?store_based_barrier|:_?create_tcp_store",
     "running": r":num_nodes_waiting|:_?exit_barrier|:_?keep_alive",

@@ -30,11 +30,13 @@ class Source:
     named_by_user: bool = True
     origin: Origin = field(default_factory=Origin)
     attempt: int | None = None
+    agent: str = ""  # the folder of the torchrun that wrote it
 
     def __post_init__(self) -> None:
         place = os.path.abspath(self.path)
         if match := _TORCHRUN.search(place):
             self.attempt, self.origin = int(match[1]), Origin(local=int(match[2]))
+            self.agent = place[: match.start()]
         elif match := _SUBMITIT.search(place):
             self.origin = Origin(task=int(match[1]))
 
@@ -59,6 +61,11 @@ def find_sources(paths: Sequence[str]) -> list[Source]:
             sources.setdefault(os.path.realpath(source.path), source)
     if not sources:
         raise RankwatchError("no log was given")
+    # Each node's torchrun makes its own folder, and numbers its ranks from 0 in it.
+    nodes = sorted({source.agent for source in sources.values() if source.agent})
+    for source in sources.values():
+        if source.agent and len(nodes) > 1:
+            source.origin = source.origin._replace(task=nodes.index(source.agent))
     return list(sources.values())
 
 

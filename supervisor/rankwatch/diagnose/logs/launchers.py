@@ -70,6 +70,8 @@ FORMS = (
                        "were not passed to `accelerate launch`"), ""),
     Form(Kind.START, ("initializing distributed", "initializing ddp", "distributed init", "nccl version", "resum"),
          r"(?i)initializing d|distributed init|^NCCL version|\bresum(?:ing|ed)\b"),
+    Form(Kind.TASK, ("with jobenvironment",), r"global_rank=(?P<number>\d{1,7})\("),
+    Form(Kind.LEFT, ("was not called before program exit", "has not been destroyed before", "exits successfully"), ""),
     Form(Kind.RESTART, ("will restart worker group",), ""),
     Form(Kind.FINISH, ("training finished", "training complete", "finished training", "training done", "training time",
                        "train_runtime", "exits successfully", "job completed successfully", "`trainer.fit` stopped",

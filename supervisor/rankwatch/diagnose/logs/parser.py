@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from rankwatch.diagnose.logs import launchers, tracebacks
+from rankwatch.diagnose.logs import launchers, supervised, tracebacks
 from rankwatch.diagnose.logs.events import Event, Exit, Hit, Kind, Mark, Origin, Raised, Strength, Symptom
 from rankwatch.diagnose.logs.frames import traits_of, user_frame
 from rankwatch.diagnose.logs.pieces import Piece, Splitter
@@ -22,16 +24,21 @@ _QUOTE_WIDTH = 1000
 _OPENING = 300  # lines read in full: they tell the job's layout, in words too common to sift for
 _UNDER_WAY = 30  # lines of progress that end the opening early
 _FOLLOW = 16  # lines read after one that may be continued
+_WENT_ON = 4  # lines of progress that end this early
 _LONG_LINE = 400  # counts as several
 _MESSAGE_LINES = 12
 _LONGEST_CHAIN = 8
+_FLOOD = 1000  # lines of one signature after which more tell nothing
+_WITH_CONTEXT = 300  # quotes in one burst that keep the lines around them
 _MOST_STREAMS = 512
+_ABANDONED = 12  # pieces without a frame after which a new traceback replaces an unfinished one
 _PATIENCE = 400  # pieces from other writers after which an unfinished traceback is given up
 
 _LOG_RECORD = re.compile(r"\s*(?:\[[EWIF][\d ]|[EWI]\d{4} |\[?(?:WARNING|ERROR|INFO)\b|\[?\d{4}-\d\d|srun:|slurmstepd)")
 _NOT_FINAL = re.compile(
     r"warn|retry|retries|skipp|ignor|falling back|NCCL INFO|^\s*(?:\[W[\d ]|W\d{4} )", re.IGNORECASE
 )
+_CARRIES_ON = re.compile(r"\b(?:retrying|skipping|continuing|falling back)\b", re.IGNORECASE)
 _NATIVE = ("what():", "terminate called", "Fatal Python error")
 _NATIVE_FRAME = ("frame #", "Exception raised from")
 
@@ -41,6 +48,7 @@ class Parser:
         self.events: list[Event] = []
         self.progress = Meter()
         self._following = 0
+        self._followed_at = 0
         self._opening = _OPENING
         self._source = source
         self._signatures = signatures
@@ -49,15 +57,20 @@ class Parser:
         self._entries: dict[Origin, dict[str, Any]] = {}  # unfinished entries of torchrun's failure table
         self._repeats: dict[object, Event] = {}
         self._layout: set[tuple[Kind, int]] = set()
+        self._seen: Counter[str] = Counter()
+        self._quoted = (0, 0)  # how many lines were quoted since this much progress
         self._pieces = 0
         self._fruitful = False
         self._line = 0
+        self._quoted_line = -1  # the rest of it is evidence that rankwatch quotes
+        self._stated = ""
         self._context: Callable[[], list[str]] = list
 
     @property
     def following(self) -> bool:
         """Whether the next line is wanted, whatever it holds."""
-        return self._following > 0 or self._opening > 0
+        went_on = self.progress.count - self._followed_at > _WENT_ON + len(self._streams)
+        return (self._following > 0 and not went_on) or self._opening > 0
 
     def copy(self) -> Parser:
         """A parser that can read on without changing what this one has found."""
@@ -75,7 +88,7 @@ class Parser:
         self._opening = self._opening - weight if self.progress.count < _UNDER_WAY else 0
         for piece in self._splitter.split(line):
             self._pieces += 1
-            if not self._read_piece(piece):
+            if self._quoted_line != number and not self._read_piece(piece):
                 self.progress.see(piece.text)
         self._context = list
         if len(self.events) > MOST_EVENTS:
@@ -88,7 +101,7 @@ class Parser:
         if not text or text.startswith(_NATIVE_FRAME):
             return True
         stream = self._stream(piece.origin)
-        if self._read_traceback_structure(piece, stream):
+        if self._read_supervisor(piece, stream) or self._read_traceback_structure(piece, stream):
             self._follow()
             return True
         if self._read_launcher(piece, stream):
@@ -106,13 +119,36 @@ class Parser:
 
     def _follow(self) -> None:
         self._following = _FOLLOW + len(self._streams)
+        self._followed_at = self.progress.count
         self._fruitful = True
+
+    def _read_supervisor(self, piece: Piece, stream: Stream) -> bool:
+        if not piece.text.startswith(supervised.OPENING):
+            stream.quoting = stream.quoting and piece.text.startswith("  ")
+            if stream.quoting:
+                self._quoted_line = self._line
+                if stream.last and not stream.last.hits[0].signature.says:
+                    summarised = replace(stream.last.hits[0].signature, says=piece.text.strip())
+                    stream.last.hits = [Hit(summarised, stream.last.evidence)]
+            return stream.quoting
+        stream.quoting, stream.last, stream.message_lines = True, None, 0
+        if kind := supervised.mark_in(piece.text):
+            self._mark(piece, kind, 0)
+        elif (stated := supervised.verdict_in(piece.text)) and stated.headline != self._stated:  # every node says it
+            self._stated = stated.headline
+            hit = Hit(Signature(supervised.SIGNATURE_NAME, stated.cause, (), "", ""), self._evidence(piece))
+            stream.last = Symptom(hit.evidence, piece.origin, self.progress.count, Strength.CERTAIN, hits=[hit])
+            stream.last.stated_ranks = stated.ranks
+            self.events.append(stream.last)
+        return True
 
     def _read_traceback_structure(self, piece: Piece, stream: Stream) -> bool:
         text = piece.text.strip()
         if tracebacks.HEADER in text:
             if text.startswith("Original"):
                 stream.link = "original"
+            if self._pieces - stream.seen_at > _ABANDONED + len(self._streams):
+                stream.open = 0
             if not stream.open:
                 stream.frames = []
             stream.open += 1
@@ -161,6 +197,9 @@ class Parser:
             entry = self._entries.setdefault(piece.origin, {})
             entry.update(fields)
             self._follow()
+            if "rank" in fields:  # of use even if the log is cut before the entry ends
+                placed = piece.origin._replace(rank=fields["rank"], local=fields["local"])
+                self._mark(piece._replace(origin=placed), Kind.PLACED, 0)
             if "code" in fields:
                 self._exit(piece, "table", self._entries.pop(piece.origin))
         if len(self._entries) > _MOST_STREAMS:
@@ -207,7 +246,8 @@ class Parser:
         self.events.append(Exit(evidence, piece.origin, self.progress.count, reporter, **fields))
 
     def _read_exception(self, piece: Piece, stream: Stream) -> bool:
-        found = None if piece.text.lstrip().startswith(_NATIVE) else stream.find_exception(piece.text)
+        sole_writer = piece.origin.rank is not None
+        found = None if piece.text.lstrip().startswith(_NATIVE) else stream.find_exception(piece.text, sole_writer)
         record = bool(_LOG_RECORD.match(piece.text))
         if found and piece.text[: found[1]].strip() and (record or not stream.open):
             found = None  # a sentence that mentions an exception
@@ -217,7 +257,7 @@ class Parser:
                 return True
             return bool(stream.open) and (piece.text.startswith("    ") or piece.text.lstrip().startswith("raise "))
         name = found[0]
-        if name.endswith("ProcessRaisedException"):
+        if name.endswith("ProcessRaisedException") or (name == "Exception" and stream.in_spawns_join()):
             self._close(stream)
             stream.last = None
             self._exit(piece, "launcher", {})
@@ -288,7 +328,9 @@ class Parser:
         hits = self._hits(piece, frozenset())
         if not hits:
             return False
-        self._fruitful = True
+        self._seen[hits[0].signature.name] += 1
+        if self._seen[hits[0].signature.name] < _FLOOD or hits[0].signature.cause == "collective_timeout":
+            self._fruitful = True
         fatal = native or any(hit.signature.fatal for hit in hits)
         last = stream.last
         if text.startswith("what():") and last and last.native and last.evidence.text.count("terminate called"):
@@ -315,6 +357,8 @@ class Parser:
 
     def _continue_message(self, piece: Piece, stream: Stream, symptom: Symptom) -> bool:
         raised = symptom.chain[-1] if symptom.chain else None
+        if symptom.strength is Strength.LIKELY and _CARRIES_ON.search(piece.text):
+            symptom.strength = Strength.HINT
         if raised and stream.boxed and stream.message_lines >= _MESSAGE_LINES - 3 and len(raised.evidence.text) > 60:
             # rich wraps a message at the terminal's width.
             joined = f"{raised.evidence.text} {piece.text.strip()}"[:_QUOTE_WIDTH]
@@ -346,7 +390,10 @@ class Parser:
         text = piece.quote
         if len(text) > _QUOTE_WIDTH and focus > _QUOTE_WIDTH - 200:
             text = "..." + text[focus - 200 :]
-        return Evidence(text[:_QUOTE_WIDTH], self._source, self._line, self._context())
+        count = self._quoted[0] + 1 if self._quoted[1] == self.progress.count else 1
+        self._quoted = count, self.progress.count
+        context = self._context() if count <= _WITH_CONTEXT and len(self.events) < MOST_EVENTS // 4 else []
+        return Evidence(text[:_QUOTE_WIDTH], self._source, self._line, context)
 
 
 def _names_its_cause(stream: Stream, name: str) -> bool:

@@ -48,7 +48,7 @@ _MESSAGE_START = re.compile(
     r"|\[[EWF](?:\d{3,4} [\d:.]{8,20})? \w{1,40}\.[ch]pp:|(?<![\[\w])[EWI]\d{4} \d\d:\d\d:\d\d"
     r"|(?:WARNING|ERROR|INFO):torch\.|\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3}\] (?=torch\.|\[)"
     r"|srun: |slurmstepd(?:-[\w.-]{1,60})?: |terminate called |what\(\): |Fatal Python error|-- Process \d"
-    r"|\[rank: \d{1,7}\] Child|frame #\d|NVRM: |(?<=╯) "
+    r"|\[rank: \d{1,7}\] Child|frame #\d|NVRM: |(?<![\w/])rankwatch: |(?<=╯) "
 )
 # Whatever stands before the frames of a traceback, line after line, is a prefix that we did not know.
 _BEFORE_FRAME = re.compile(r'(\S.{0,100}?[\]|:>)]) {1,3}File "[^"]{1,400}", line \d')
@@ -65,6 +65,8 @@ def clean(line: bytes) -> str:
     if text.startswith('{"log":'):  # Docker's json-file driver
         with contextlib.suppress(ValueError, RecursionError):
             text = str(json.loads(text)["log"]).rstrip("\n").encode(errors="replace").decode()
+    if "call last):\\n" in text:  # a traceback inside JSON or a repr
+        text = text.replace("\\n", "\r").replace('\\"', '"')
     text = _ESCAPES.sub("", text)
     return text if text.isascii() else text.translate(_TYPOGRAPHY)
 

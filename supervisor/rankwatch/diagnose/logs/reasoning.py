@@ -8,6 +8,7 @@ from rankwatch.diagnose.logs.events import Exit, Strength, Stretch, Symptom
 from rankwatch.diagnose.logs.faults import OUTSIDE, Fault, faults_in
 from rankwatch.diagnose.logs.selection import Choice, choose
 from rankwatch.diagnose.logs.signature import Depth
+from rankwatch.diagnose.logs.supervised import SIGNATURE_NAME
 from rankwatch.diagnose.logs.topology import Topology
 from rankwatch.diagnose.logs.wording import summarise
 from rankwatch.model import Evidence, Finding, Frame, Verdict
@@ -24,10 +25,22 @@ class Inquiry:
         self._events = [event for stretch in stretches for event in stretch.events]
         self._topology = Topology(stretches)
         self._faults = faults_in(stretches)
-        self._live = [fault for fault in self._faults if not fault.outlived]
-        self._choice = choose(self._faults, self._topology)
+        self._live = [fault for fault in self._faults if not fault.outlived and fault.name != SIGNATURE_NAME]
+        self._choice = choose([fault for fault in self._faults if fault.name != SIGNATURE_NAME], self._topology)
 
     def verdict(self) -> Verdict | None:
+        own = self._own_verdict()
+        stated = next((fault for fault in reversed(self._faults) if fault.name == SIGNATURE_NAME), None)
+        if not (stated and stated.signature and isinstance(stated.event, Symptom)):
+            return own
+        verdict = own if own and own.cause == stated.cause else Verdict(stated.cause)
+        verdict.ranks, verdict.confidence = stated.event.stated_ranks, "high"
+        verdict.summary = stated.signature.says or stated.evidence[0].text
+        verdict.evidence, verdict.notes = [*verdict.evidence, stated.evidence[0]], []
+        verdict.advice = advise(verdict)
+        return verdict
+
+    def _own_verdict(self) -> Verdict | None:
         if self._choice is None:
             return None
         root, surface = self._choice
@@ -39,7 +52,7 @@ class Inquiry:
         verdict.details = facts.details_of(root, surface, text, self._events)
         verdict.summary = summarise(root, verdict.ranks, verdict.sample)
         if not (root.signature and root.signature.name.startswith("custom")):
-            self._look_between_ranks(verdict)
+            self._look_between_ranks(verdict, root)
         self._add_launchers_view(verdict)
         verdict.evidence = _distinct(verdict.evidence)[:_MOST_EVIDENCE]
         verdict.advice = list(root.signature.advice if root.signature and root.cause == verdict.cause else ())
@@ -93,7 +106,7 @@ class Inquiry:
         surfaced = _distinct(surface.evidence)[:2] if surface is not root else []
         return _distinct([*own[:3], *surfaced, *(fault.evidence[0] for fault in others), *own[3:]])
 
-    def _look_between_ranks(self, verdict: Verdict) -> None:
+    def _look_between_ranks(self, verdict: Verdict, root: Fault) -> None:
         if verdict.cause == "collective_timeout":
             standoff = collectives.judge_timeout(self._live, self._topology)
             verdict.cause, verdict.ranks, verdict.summary = standoff.cause, standoff.ranks, standoff.summary
@@ -103,12 +116,13 @@ class Inquiry:
                 verdict.details["timeout_s"] = standoff.timeout_s
         elif verdict.cause == "collective_mismatch":
             verdict.ranks = collectives.odd_ones_out(self._live)
-        elif verdict.cause == "peer_lost" and (gone := blame.left_early(self._live, self._topology)) is not None:
-            verdict.cause, verdict.ranks, verdict.confidence = "rank_exited_early", gone, "medium"
-            verdict.summary = (
-                f"{name_ranks(gone, capital=True)} ended with status 0 while the others still expected it:"
-                " torchrun neither lists it as failed nor had to stop it."
-            )
+        if verdict.cause in ("peer_lost", "collective_timeout"):
+            gone = blame.left_early(root, self._live, self._topology)
+            if gone is not None:
+                verdict.cause, verdict.ranks, verdict.confidence = "rank_exited_early", gone or verdict.ranks, "medium"
+                who = name_ranks(verdict.ranks, capital=True)
+                verdict.summary = f"{who} ended without an error while the others were still in a collective."
+                verdict.evidence += [mark.evidence for mark in self._topology.goodbyes_before(root.event)[:1]]
 
     def _add_launchers_view(self, verdict: Verdict) -> None:
         topology = self._topology

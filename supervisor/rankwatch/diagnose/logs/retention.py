@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from rankwatch.diagnose.logs.events import Event, Kind, Mark, Strength, Symptom
+from rankwatch.diagnose.logs.events import Event, Kind, Mark, Origin, Strength, Symptom
 
-MOST_EVENTS = 6000
+MOST_EVENTS = 20_000
 _OUTLIVED = 50  # lines of progress
 _HEAD = 50
 
@@ -17,7 +17,8 @@ def thin_out(events: list[Event], progress: int) -> list[Event]:
     burst = next((index for index, event in enumerate(kept) if progress - event.progress < _OUTLIVED), len(kept))
     quota = MOST_EVENTS // 6
     wanted = {*range(quota), *range(burst, burst + 2 * quota), *range(len(kept) - quota, len(kept))}
-    return [event for index, event in enumerate(kept) if index in wanted]
+    kept = [event for index, event in enumerate(kept) if index in wanted]
+    return [*kept, Mark(kept[-1].evidence, Origin(), progress, Kind.THINNED)]
 
 
 def _outlived(event: Event, progress: int) -> bool:

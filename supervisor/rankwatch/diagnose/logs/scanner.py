@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from rankwatch.diagnose.logs import launchers, tracebacks
+from rankwatch.diagnose.logs import launchers, supervised, tracebacks
 from rankwatch.diagnose.logs.catalog import BUILT_IN
 from rankwatch.diagnose.logs.events import Origin, Stretch
 from rankwatch.diagnose.logs.parser import Parser
@@ -28,7 +28,7 @@ class Scanner:
         known = (*signatures, *BUILT_IN)
         self._parser = Parser(source, known, origin or Origin())
         phrases = [phrase for signature in known for phrase in signature.phrases]
-        self._sieve = Sieve([*phrases, *launchers.PHRASES, *tracebacks.PHRASES])
+        self._sieve = Sieve([*phrases, *launchers.PHRASES, *tracebacks.PHRASES, supervised.OPENING])
         self._pending = bytearray()
         self._line = 1  # the number of the first pending line
         self._before: list[bytes] = []

@@ -58,6 +58,7 @@ def _without_clean_up(faults: list[Fault], topology: Topology) -> list[Fault]:
     reporters: set[str] = set()
     cancelled = False
     failing: set[int] = set()
+    aborted = {topology.rank_of(entry) for entry in topology.exits if -entry.code == signal.SIGABRT}
     explained_abort = any(
         isinstance(fault.event, Symptom) and fault.strength is Strength.CERTAIN and _ends_in_abort(fault)
         for fault in faults
@@ -66,11 +67,12 @@ def _without_clean_up(faults: list[Fault], topology: Topology) -> list[Fault]:
         event = fault.event
         rank = topology.rank_of(event)
         if isinstance(event, Exit):
+            launcher_crashed = event.reporter == "shell" and "torchrun" in reporters
             swept = -event.code in (signal.SIGKILL, signal.SIGTERM) and (
                 cancelled or _sweeps_up(event, reporters, whole_log=isinstance(faults[0].event, Symptom))
             )
             died_failing = -event.code in (signal.SIGABRT, signal.SIGSEGV) and rank in failing
-            if swept or died_failing or (-event.code == signal.SIGABRT and explained_abort):
+            if swept or died_failing or launcher_crashed or (-event.code == signal.SIGABRT and explained_abort):
                 fault = Fault(
                     "unknown", Depth.ECHO, fault.strength, event, fault.evidence, None, None, fault.file, fault.index
                 )
@@ -78,7 +80,7 @@ def _without_clean_up(faults: list[Fault], topology: Topology) -> list[Fault]:
                 reporters.add(event.reporter)
         elif fault.strength is Strength.CERTAIN:
             cancelled = cancelled or fault.cause in OUTSIDE
-            if fault.name == "native_abort" and _all_aborts_in(failing, rank, topology):
+            if fault.name == "native_abort" and (rank in failing or (failing and aborted <= failing)):
                 continue
             if rank is not None and (fault.depth is Depth.ECHO or fault.cause == "collective_timeout"):
                 failing.add(rank)
@@ -97,11 +99,6 @@ def _sweeps_up(event: Exit, earlier_reporters: set[str], whole_log: bool) -> boo
 
 def _ends_in_abort(fault: Fault) -> bool:
     return (isinstance(fault.event, Symptom) and fault.event.native) or fault.name.startswith("watchdog")
-
-
-def _all_aborts_in(ranks: set[int], own: int | None, topology: Topology) -> bool:
-    aborted = {topology.rank_of(entry) for entry in topology.exits if -entry.code == signal.SIGABRT}
-    return own in ranks or bool(ranks and aborted <= ranks)
 
 
 def _first_inside(live: list[Fault], everything: list[Fault]) -> Fault | None:

@@ -32,7 +32,9 @@ class Topology:
         self._events = [event for stretch in stretches for event in stretch.events]
         marks = [event for event in self._events if isinstance(event, Mark)]
         self.exits = [event for event in self._events if isinstance(event, Exit)]
+        self.files_with_exits = {entry.evidence.source for entry in self.exits}
         self.table = [entry for entry in self.exits if entry.reporter == "table" and entry.rank is not None]
+        self.thinned = any(mark.kind is Kind.THINNED for mark in marks)
         self.stopped = {mark.number for mark in marks if mark.kind is Kind.CLOSED}
         self.world = max((mark.number for mark in marks if mark.kind is Kind.WORLD), default=None)
         self.per_node = max((mark.number for mark in marks if mark.kind is Kind.PER_NODE), default=0)
@@ -52,13 +54,22 @@ class Topology:
                 self._offsets[_writer(event)].add(pair[0] - pair[1])
         self._by_pid = {(_writer(entry), entry.pid): entry.rank for entry in self.table}
         self.nodes = self._find_nodes()
+        self._infer_offset()
+        owners: dict[str, set[int]] = defaultdict(set)
+        for mark in marks:
+            if mark.kind is Kind.TASK:
+                owners[mark.evidence.source].add(mark.number)
+        self._owner = {source: min(ranks) for source, ranks in owners.items() if len(ranks) == 1}
         tasks = {event.origin.task for event in self._events} | {entry.task for entry in self.exits}
+        highest = max((event.origin.rank or 0 for event in self._events), default=0)
         self.several_nodes = (
             any(mark.kind is Kind.NODES for mark in marks)
             or any(offset for offsets in self._offsets.values() for offset in offsets)
+            or any(node.stopped and not self._offsets and highest >= node.size for node in self.nodes)
             or len({entry.host for entry in self.table}) > 1
             or len({event.origin.host for event in self._events} - {None}) > 1
             or (self.has_launcher and any(tasks))
+            or any(event.origin.task and event.origin.local is not None for event in self._events)
             or any(
                 self.world and node.processes and self.world >= 2 * max(node.size, self.per_node) for node in self.nodes
             )
@@ -79,32 +90,57 @@ class Topology:
                 task = None
         else:
             rank, local, task, _ = event.origin
+            task = self._owner.get(event.evidence.source, task)
         if rank is not None:
             return rank
         if local is not None:
             return self._global(local, event)
         return None if self.has_launcher else task
 
+    def goodbyes_before(self, event: Event) -> list[Mark]:
+        """The signs of a rank ending in good order, just before the event and in the same file."""
+        return [
+            mark
+            for mark in self._events[: self._events.index(event)]
+            if isinstance(mark, Mark)
+            and mark.kind is Kind.LEFT
+            and mark.evidence.source == event.evidence.source
+            and event.progress - mark.progress <= 2
+        ]
+
     def hosts_of(self, ranks: list[int]) -> list[str]:
-        hosts = set()
+        hosts, wanted = set(), set(ranks)
         for event in self._events:
             host = event.host if isinstance(event, Exit) else event.origin.host
-            if host and self.rank_of(event) in ranks:
+            if host and self.rank_of(event) in wanted:
                 hosts.add(host)
         for node in self.nodes:
-            if node.first_rank is not None and any(0 <= rank - node.first_rank < node.size for rank in ranks):
+            if node.first_rank is not None and wanted.intersection(range(node.first_rank, node.first_rank + node.size)):
                 hosts.update(entry.host for entry in node.failed.values() if entry.host)
         return sorted(hosts)
 
     def _global(self, local: int, event: Event) -> int | None:
         offsets = self._offsets.get(_writer(event))
-        if not offsets and event.origin.task is None and event.origin.host is None:
-            offsets = {offset for known in self._offsets.values() for offset in known}
+        if not offsets:
+            # In another file, or under prefixes that this line lacks.
+            node = event.origin[2:]
+            same = (known for writer, known in self._offsets.items() if node in (writer[1:], (None, None)))
+            offsets = {offset for known in same for offset in known}
         if not offsets:
             return None if self.several_nodes else local
         if len(offsets) > 1:
             offsets = {entry.rank - local for entry in self.table if entry.local == local and entry.rank is not None}
         return local + min(offsets) if len(offsets) == 1 else None
+
+    def _infer_offset(self) -> None:
+        """Without its table, a node's place in the job still shows in the global ranks that spoke."""
+        if self._offsets or len(self.nodes) != 1 or not self.nodes[0].stopped:
+            return
+        node = self.nodes[0]
+        places = {event.origin.rank // node.size for event in self._events if event.origin.rank is not None}
+        if len(places) == 1:
+            node.first_rank = places.pop() * node.size
+            self._offsets[_writer(next(iter(node.failed.values())))].add(node.first_rank)
 
     def _find_nodes(self) -> list[Node]:
         """An agent names the processes it stops, then the first that failed, then all that failed in its table."""

@@ -40,6 +40,7 @@ _ODD_EXCEPTION = re.compile(
     r"((?:[a-z_]\w{0,60}\.){1,12}(?:[A-Z]\w{0,80}(?=: |$)|\w{0,20}(?:error|timeout)(?=: ))"
     r"|[A-Z][a-z]{1,30}(?:[A-Z][a-zA-Z]{1,30})(?=: |$))"
 )
+_ANY_NAME = re.compile(r"([A-Za-z_][\w.<>]{0,200})(?=: |$)")
 _DOUBLED = re.compile(r"(\w+?(?:Error|Exception))[A-Z]")
 _MOST_FRAMES = 200
 
@@ -64,6 +65,7 @@ class Stream:
     speaker: Origin | None = None  # whose traceback a launcher is about to quote
     last: Symptom | None = None
     message_lines: int = 0  # how many more lines may belong to the last exception's message
+    quoting: bool = False  # inside a message of rankwatch's own
     seen_at: int = 0
 
     def add_frame(self, text: str) -> str | None:
@@ -90,14 +92,25 @@ class Stream:
         wrapped = _WRAPPED_PATH.match(text)
         self.unfinished = (self.unfinished + wrapped[1])[-400:] if wrapped else ""
 
-    def find_exception(self, text: str) -> tuple[str, int] | None:
+    def _any_name(self, text: str, sole_writer: bool) -> re.Match[str] | None:
+        """A class can have any name, but another rank's stray line can look like one too."""
+        match = _ANY_NAME.match(text)
+        if not match or self.wants_code:
+            return None
+        just_raised = self.frames[-1].code.startswith("raise ") and match[1].split(".")[-1] in self.frames[-1].code
+        return match if just_raised or (sole_writer and match.end() < len(text)) else None
+
+    def in_spawns_join(self) -> bool:
+        return bool(self.frames) and self.frames[-1].file.endswith("spawn.py") and self.frames[-1].function == "join"
+
+    def find_exception(self, text: str, sole_writer: bool = False) -> tuple[str, int] | None:
         """The name of the exception on this line, and where it starts."""
         indent = len(text) - len(text.lstrip())
         match = _EXCEPTION.match(text, indent)
         if not match and not text.startswith(("raise ", "except ", "#"), indent):
             match = _INNER_EXCEPTION.search(text)
         if not match and self.open and self.frames and not indent:
-            match = _ODD_EXCEPTION.match(text)
+            match = _ODD_EXCEPTION.match(text) or self._any_name(text, sole_writer)
             if match and (match[1].endswith("Warning") or (self.wants_code and match.end() == len(text))):
                 return None
         if not match:

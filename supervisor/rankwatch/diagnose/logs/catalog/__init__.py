@@ -6,7 +6,7 @@ BUILT_IN = (
     *outside.SCHEDULER,
     *gpus.HARDWARE,
     *gpus.SETUP,
-    *network.FABRIC_MEMORY,
+    *network.NOT_REALLY_MEMORY,
     *gpus.MEMORY,
     *resources.EXHAUSTED,
     *process.CHECKPOINTS,

@@ -83,6 +83,7 @@ SETUP = (
             "only supported with gpus, no gpus found",
             "unexpected error from cudagetdevicecount",
             "no supported gpu backend found",
+            "due to an incorrectly set up environment",
         ),
         "CUDA cannot start here: there is no GPU, or the driver does not fit this torch.",
         "RuntimeError: The NVIDIA driver on your system is too old (found version 11040).",

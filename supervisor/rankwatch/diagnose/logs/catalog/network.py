@@ -6,8 +6,16 @@ _TIMED_OUT = "A collective ran out of time."
 _PEER_LOST = "The connection to another rank or node broke; what happened there is not in this log."
 _FROM_TORCH = r"RuntimeError|Dist\w{0,12}Error|gloo|nccl|c10d|TCPStore|socket\w|what\(\)|NET/|NET :"
 
-# Ahead of host memory, since its message is ENOMEM's.
-FABRIC_MEMORY = (
+# Ahead of GPU and host memory, whose messages these share.
+NOT_REALLY_MEMORY = (
+    Signature(
+        "garbage_size",
+        "collective_mismatch",
+        ("tried to allocate more than 1eb",),
+        "A rank took another collective's data for a size, so the ranks had entered different collectives.",
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate more than 1EB memory.",
+        within="objects",
+    ),
     Signature(
         "memory_registration",
         "nccl_error",
@@ -33,13 +41,13 @@ COLLECTIVES = (
         "collective_mismatch",
         ("op.preamble.length <= op.nbytes", "message truncated : receiv", "collective mismatch"),
         "The ranks entered a collective with sizes that do not fit; the one that noticed need not be the odd one.",
-        "what():  [enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 64 vs 32",
+        "RuntimeError: [enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 64 vs 32",
         pattern=r"preamble|truncated|collective mismatch error",
     ),
     Signature(
         "barrier_names_rank",
         "collective_timeout",
-        ("failed to pass monitoredbarrier",),
+        ("failed to pass monitoredbarrier", "but didn't join collective"),
         _TIMED_OUT,
         "RuntimeError: [Rank 0]: Ranks 1, 2 failed to pass monitoredBarrier in 30000 ms",
         fatal=True,
@@ -274,7 +282,7 @@ TRANSPORT = (
         "peer_lost",
         ("ncclremoteerror", "remote process exited", "distnetworkerror", "application timeout caused pair closure"),
         _PEER_LOST,
-        "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting prematurely.",
+        "RuntimeError: NCCL error: remote process exited or there was a network error, NCCL version 2.21.5",
         depth=Depth.ECHO,
     ),
     Signature(

@@ -125,6 +125,7 @@ ENVIRONMENT = (
         ),
         "The command line was refused: {error}",
         "train.py: error: the following arguments are required: --data",
+        pattern=r"(?<!\w)error: |HfArgumentParser",
         fatal=True,
         advice=("Correct the command line; a restart would fail the same way.",),
     ),
@@ -213,7 +214,11 @@ DDP = (
     Signature(
         "unused_parameters",
         "ddp_misuse",
-        ("expected to have finished reduction", "has parameters that were not used in producing the loss"),
+        (
+            "expected to have finished reduction",
+            "has parameters that were not used in",
+            "did not receive grad for rank",
+        ),
         "{who} left some parameters without a gradient, which DDP does not allow by default.",
         "RuntimeError: Expected to have finished reduction in the prior iteration before starting a new one.",
         advice=(

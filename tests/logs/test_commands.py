@@ -1,0 +1,69 @@
+"""`rankwatch report` on logs, and `rankwatch explain`."""
+
+import json
+
+import pytest
+
+from logs.formats import traceback
+from rankwatch.causes import CAUSES, FINDINGS
+from rankwatch.cli import explain, report
+from rankwatch.errors import RankwatchError
+from rankwatch.report.explain import EXPLANATIONS, manual_page
+
+
+@pytest.fixture
+def log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.log").write_text(traceback("KeyError: '<b>\x1b]0;x\x07\x1bc\x07\x9b'", 1))
+    return tmp_path / "job.log"
+
+
+def test_report_as_text_keeps_control_characters_from_the_terminal(log, capsys):
+    assert report.main(["job.log"]) == 0
+    text = capsys.readouterr().out
+    assert "user_exception on rank 1" in text
+    assert text.replace("\n", "").isprintable()
+
+
+def test_report_as_json_and_html(log, capsys):
+    assert report.main(["--json", "job.log", "--html", "page.html"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["outcome"], printed["cause"], printed["ranks"]) == ("failed", "user_exception", [1])
+    assert "&lt;b&gt;" in (log.parent / "page.html").read_text()
+
+
+def test_the_page_never_overwrites_the_log(log):
+    with pytest.raises(RankwatchError, match="would overwrite"):
+        report.main(["job.log", "--html", str(log)])
+    assert log.read_text().startswith("[rank1]: Traceback")
+
+
+def test_report_uses_the_signatures_in_the_config(log, capsys):
+    (log.parent / "site.yaml").write_text("signatures:\n  - {cause: dataloader_error, contains: KeyError}\n")
+    report.main(["job.log", "--json", "--config", "site.yaml"])
+    assert json.loads(capsys.readouterr().out)["cause"] == "dataloader_error"
+
+
+def test_every_cause_and_finding_is_explained(capsys):
+    assert set(EXPLANATIONS) == {*CAUSES, *FINDINGS}
+    explain.main([])
+    overview = capsys.readouterr().out
+    for name in EXPLANATIONS:
+        assert f"  {name} " in overview
+        assert explain.main([name.replace("_", "-").upper()]) == 0
+        assert capsys.readouterr().out.startswith(f"{name}: ")
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [("segfualt", "did you mean segfault"), ("oom", "host_oom or cuda_oom"), ("\x1bqqq", "lists them")],
+)
+def test_an_unknown_name_gets_the_nearest(typed, hint):
+    with pytest.raises(RankwatchError, match=hint) as refusal:
+        explain.main([typed])
+    assert str(refusal.value).isprintable()
+
+
+def test_the_manual_page_is_up_to_date(pytestconfig):
+    page = (pytestconfig.rootpath / "docs" / "causes.md").read_text()
+    assert page == manual_page() + "\n", "run: rankwatch explain --markdown > docs/causes.md"
