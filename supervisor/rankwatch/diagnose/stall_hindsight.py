@@ -74,7 +74,7 @@ def with_last_operations(
         if by_number and silent and verdict.cause == "collective_mismatch" and len(members) == 1:
             number = max(by_number)
             op, sizes = next(iter(by_number[number].values()))
-            if sizes and len(by_number[number]) + len(silent) == len(group):
+            if sizes:
                 camps = {(op, sizes): sorted(by_number[number]), (op, "of another size"): silent}
                 return _mismatch(verdict, Mismatch(number, camps, len(group)))
     return verdict

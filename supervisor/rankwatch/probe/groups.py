@@ -5,8 +5,6 @@ from __future__ import annotations
 import _thread
 import atexit
 import os
-import sys
-import threading
 import time
 import weakref
 
@@ -53,7 +51,6 @@ _closed = False
 
 def install() -> None:
     state.pulse_readers.insert(0, _read)  # the other readers need to know whether there was progress
-    whereabouts.install()
     state.requests["operations"] = lambda request: link.emit("operations_sample", **_last_operations())
     atexit.register(_close)
     os.register_at_fork(after_in_child=_forget_in_child)
@@ -176,7 +173,7 @@ def _read(pulse: dict[str, Any]) -> None:
 
 def _is_blocked(live: list[tuple[Any, _Group]]) -> bool:
     """Whether the main thread waits for other ranks, as far as this rank alone can tell."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = whereabouts.main_frame()
     if frame is not None and frame.f_code.co_filename.endswith(_WAITING_PLACES):
         return True
     on_nccl = any("nccl" in known.backends for _, known in live)

@@ -11,20 +11,33 @@ from . import hooks, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
 _QUIET_AFTER = 0.5
 
 _last_progress: tuple[object, float] = (None, 0.0)
+_main_thread = 0
 
 
 def install() -> None:
-    if _read not in state.pulse_readers:
-        state.pulse_readers.append(_read)
+    _note_main_thread()
+    os.register_at_fork(after_in_child=_note_main_thread)
+    state.pulse_readers.append(_read)
+
+
+def _note_main_thread() -> None:
+    global _main_thread
+    _main_thread = _thread.get_ident()
 
 
 def on_main_thread() -> bool:
-    return _thread.get_native_id() == os.getpid()
+    return _thread.get_ident() == _main_thread
+
+
+def main_frame() -> FrameType | None:
+    # Not through `threading`: if the probe's thread imported it first, Python would wait for that thread at exit.
+    return sys._current_frames().get(_main_thread)
 
 
 def quiet_for(pulse: dict[str, Any]) -> float:
@@ -43,7 +56,7 @@ def _read(pulse: dict[str, Any]) -> None:
     from . import stacks
 
     pulse["quiet"] = {
-        "stack": stacks.main_stack(),
+        "stack": stacks.stack_of(main_frame()),
         "thread": _thread.get_native_id(),
         "cuda": bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False)),
     }

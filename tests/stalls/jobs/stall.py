@@ -165,6 +165,8 @@ def upset(group):
         groups = [dist.new_group(), dist.new_group()]
         dist.all_reduce(tensor, group=groups[rank])
     elif options.scenario == "wrong_size":
+        if is_culprit:
+            evaluate()  # until the others are in: with one of each size, there would be no majority
         dist.all_reduce(torch.ones(640, device=device) if is_culprit else tensor)
     elif options.scenario == "wrong_operation":
         dist.broadcast(tensor, rank) if is_culprit else dist.all_reduce(tensor)
