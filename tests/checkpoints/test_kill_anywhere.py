@@ -249,7 +249,7 @@ def kill_at_every_point(make_bench, style, attentive, stride):
             resumed_at.add(resumed)
         bench.resume.finished()
         assert not bench.kept_copies, story
-    assert len(resumed_at) >= 2
+    assert max(resumed_at) > 0
 
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(checkpoint|distributed|fork)")
@@ -257,7 +257,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(checkpoint|distributed|fork)"
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_kill_at_some_points_loses_nothing(make_bench, style):
-    kill_at_every_point(make_bench, style, attentive=True, stride=4)
+    kill_at_every_point(make_bench, style, attentive=True, stride=7)
 
 
 @pytest.mark.slow

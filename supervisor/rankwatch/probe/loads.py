@@ -25,6 +25,7 @@ postponed = False
 
 _loads_reported = 0
 _optimizer_loaded = False
+_counters_checked = False
 
 
 def path_of(target: Any) -> str | None:
@@ -111,6 +112,27 @@ def check_progress() -> None:
         _insist("began to train")
 
 
+def check_counters(saved: dict[Any, Any]) -> None:
+    """Opening a checkpoint is not resuming: the script may have taken the weights, and be counting from 0 again."""
+    global _counters_checked
+    resume = state.plan.get("resume", {})
+    if _counters_checked or _optimizer_loaded or postponed or state.rank or not (state.steps and resume.get("verify")):
+        return
+    if not any(isinstance(value, dict) and "param_groups" in value for value in saved.values()):
+        return
+    _counters_checked = True
+    before, now, name = [], [], ""
+    for keys, reached in resume.get("counters", ()):
+        name = next((key for key in keys if isinstance(saved.get(key), int)), "")
+        if not name:
+            return
+        before.append(reached)
+        now.append(saved[name])
+    if now < before:
+        before_save()
+        _stop(f"was about to save {name} {now[-1]}, having been at {before[-1]}", read=True)
+
+
 def _confirm(checkpoint: str) -> None:
     global settled
     link.emit("checkpoint_read", path=checkpoint)
@@ -138,7 +160,11 @@ def _insist(what: str) -> None:
     if not judges or (keep.signature_of(_marker()) or [0])[0]:
         settled = True
         return
-    link.emit("resume_ignored", what=what, steps=state.steps)
+    _stop(what)
+
+
+def _stop(what: str, read: bool = False) -> None:
+    link.emit("resume_ignored", what=what, read=read, steps=state.steps)
     for stream in (sys.stdout, sys.stderr):
         hooks.attempt(stream.flush)
     # No exception: the script's handlers and `finally` blocks are likely to save.

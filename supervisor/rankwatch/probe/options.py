@@ -41,12 +41,21 @@ def report(parser: argparse.ArgumentParser, given: Any, left_over: list[str]) ->
     link.emit(
         "options_sample",
         script=commands.own_script(),
+        replaced=_is_argv_replaced(),
         takes=takes,
         given=[name for name in (word.partition("=")[0] for word in words) if name in takes],
         spellings=_spellings(words, takes, parser.allow_abbrev),
         at=(start if everything[start:] == words else 0) if swallows_rest else None,
         options=[_describe(parser, action, source) for action in actions if _is_of_interest(action)],
     )
+
+
+def _is_argv_replaced() -> bool:
+    """A wrapper, such as a sweep's agent, has put other words in the place of the real command line's."""
+    command = commands.own_command()
+    program, first = commands.python_target(command)
+    real = [word for word in command[first:] if not word.startswith(("--local_rank", "--local-rank"))]
+    return program != "-c" and bool(real) and set(real).isdisjoint(sys.argv)
 
 
 def _is_of_interest(action: argparse.Action) -> bool:

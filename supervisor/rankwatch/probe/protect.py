@@ -80,9 +80,12 @@ def is_new_companion(path: str) -> bool:
 
 def before_overwrite(path: str) -> None:
     loads.before_destroying(path)
-    if _keep(path, in_place=True):
-        return
-    # What a restart from the beginning preserved may be a link to this very file.
+    if not _keep(path, in_place=True):
+        spare_preserved(path)
+
+
+def spare_preserved(path: str) -> None:
+    """What was preserved for a restart without full state may be a link to this very file."""
     if state.plan.get("resume", {}).get("linked") and keep.signature_of(path) and os.stat(path).st_nlink > 1:
         keep.detach(os.path.realpath(path))
 

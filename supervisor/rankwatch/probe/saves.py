@@ -49,6 +49,8 @@ class Save:
             _saved_at = self.moment
         if not (framework or opened) and (companion or outer or protect.is_checkpoint_file(path)):
             protect.before_overwrite(path)
+        elif not (framework or opened):
+            protect.spare_preserved(path)
         handled = sys.exc_info()[1]
         if isinstance(handled, Exception) and not isinstance(handled, (StopIteration, OSError)):
             facts["handling"] = type(handled).__name__
@@ -144,6 +146,8 @@ def before_open(file: Any, mode: str) -> Save | None:
         return Save(path, companion=not keep.holds_tensors(path))
     if protect.is_new_companion(path):
         return Save(path, companion=True)
+    if keep.holds_tensors(path):
+        protect.spare_preserved(path)
     _written.append((path, protect.moment()))
     return None
 
@@ -212,6 +216,8 @@ def _report_earlier_companions(save: Save) -> None:
 
 def _torch_save_target(obj: Any, f: Any, *args: Any, **kwargs: Any) -> dict[str, Any] | None:
     global _buffered_at
+    if isinstance(obj, dict):
+        loads.check_counters(obj)
     path = loads.path_of(f)
     if path is not None:
         return {"path": path}

@@ -143,7 +143,7 @@ class Resume(Feature):
         if self._looked_at_start or not (self._loads.loaded or self._loads.read):
             return
         self._looked_at_start = True
-        attempt, loads = self.job.attempt, self._loads
+        attempt, loads, chosen = self.job.attempt, self._loads, self._choice.checkpoint
         if attempt.plan.checkpoint is None:
             self._tracker.later(
                 partial(self._catalog.add_inherited, dict(loads.loaded), loads.optimizer, self._memory["since"])
@@ -151,6 +151,14 @@ class Resume(Feature):
         elif loads.read and loads.read != self._planned:
             self.job.say(f"the script chose to resume from {shown(loads.read)}")
             attempt.plan.checkpoint = loads.read
+        elif (
+            loads.read
+            and chosen
+            and chosen.full
+            and chosen.layout == "torch"
+            and not (chosen.declared or loads.optimizer)
+        ):
+            self.job.say(f"the script read {shown(loads.read)}, but was not seen to load the optimizer's state from it")
 
     def _warn_if_nothing_saved(self) -> None:
         if self._folder:
@@ -177,8 +185,8 @@ class Resume(Feature):
         trained = any(rank.steps or rank.pulse.get("progress", {}).get("beats") for rank in attempt.ranks.values())
         return bool(expected and self._handover and not trained and self._loads.read is None)
 
-    def _not_resumed(self, what: str) -> Verdict:
-        return verification.not_resumed(shown(self._planned or ""), self._handover or Handover("itself"), what)
+    def _not_resumed(self, what: str, read: bool = False) -> Verdict:
+        return verification.not_resumed(shown(self._planned or ""), self._handover or Handover("itself"), what, read)
 
     def refine(self, verdict: Verdict) -> Verdict:
         loads = self._loads
@@ -189,7 +197,7 @@ class Resume(Feature):
             if not loads.ignored or (chosen and is_inside(path, chosen.folder or chosen.series_folder)):
                 return verification.as_corrupt(verdict, shown(path), error)
         if loads.ignored:
-            return self._not_resumed(loads.ignored["what"])
+            return self._not_resumed(loads.ignored["what"], loads.ignored["read"])
         refused = loads.refused_by_torch()
         if refused and self._choice.checkpoint and not self.job.attempt.steps:
             return verification.as_refused(verdict, shown(refused))

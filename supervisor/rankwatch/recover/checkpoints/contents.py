@@ -22,8 +22,8 @@ _INTEGER = rb"(K.|M..|J....)"
 _OPTIMIZER = re.compile(rb"param_groups|exp_avg|optimizer_state(?:_dict|s)?[qr\x94]")
 _WEIGHTS = re.compile(rb"(?:weight|bias|[\x00\x05]model|model_state(?:_dict)?|[\x00\x0a]state_dict)[qr\x94]")
 _BARE_OPTIMIZER = re.compile(rb"\x80.(?:\x95.{8})?\}" + _MEMO + rb"\((?:X\x05\0\0\0|\x8c\x05)state[qr\x94]", re.DOTALL)
-_STEP_KEYS = ("global_step", "global_steps", "iteration", "iter", "iter_num", "num_updates", "step", "steps", "it")
-_EPOCH_KEYS = ("epoch", "start_epoch", "next_epoch", "EPOCHS_RUN")
+STEP_KEYS = ("global_step", "global_steps", "iteration", "iter", "iter_num", "num_updates", "step", "steps", "it")
+EPOCH_KEYS = ("epoch", "start_epoch", "next_epoch", "EPOCHS_RUN")
 _LAYOUTS = {b"pytorch-lightning_version": "lightning", b"message_hub": "mmengine", b"mmcv_version": "mmcv"}
 
 
@@ -179,7 +179,7 @@ def _read_pickle(pickle: bytes, problem: str | None) -> Contents:
         weights=_WEIGHTS.search(pickle) is not None,
         optimizer=_OPTIMIZER.search(pickle) is not None,
         only_optimizer=_BARE_OPTIMIZER.match(pickle) is not None and b"param_groups" in pickle,
-        epoch=_stated(pickle, _EPOCH_KEYS),
-        step=_stated(pickle, _STEP_KEYS),
+        epoch=_stated(pickle, EPOCH_KEYS),
+        step=_stated(pickle, STEP_KEYS),
         layout=next((name for mark, name in _LAYOUTS.items() if mark in pickle), "torch"),
     )

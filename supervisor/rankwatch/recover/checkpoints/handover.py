@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from rankwatch.model import Json
 from rankwatch.recover.checkpoints import arguments
+from rankwatch.recover.checkpoints.contents import EPOCH_KEYS, STEP_KEYS
 from rankwatch.recover.checkpoints.record import Checkpoint, Grade
 
 _MOST_NAMED = 48  # the plan travels in an environment variable
@@ -44,11 +45,13 @@ def find_handover(checkpoint: Checkpoint, resume_arg: str | None, known: Json) -
 def probe_plan(chosen: Checkpoint, others: list[Checkpoint], handover: Handover) -> Json:
     """A script that picks by itself may rightly take one of the `others`: its own pointer can lag by one."""
     expected = {entry.path: _parts(entry) for entry in (chosen, *[e for e in others if e.grade >= chosen.grade])}
+    position = (chosen.full and chosen.position) or []
     main = chosen.members.get(chosen.file or "")
     return {
         "expected": expected,
         "protect": [*sorted(chosen.members)[:_MOST_NAMED], *filter(None, [chosen.folder])],
         "likeness": [os.path.basename(chosen.file or ""), main[0]] if main else None,
+        "counters": [entry for entry in zip((EPOCH_KEYS, STEP_KEYS), position) if entry[1] >= 0],
         "call": handover.call,
         "token": os.urandom(6).hex(),
     }

@@ -31,6 +31,8 @@ class ScriptFacts:
     def on_options(self, event: Event) -> None:
         if self._job.attempt.plan.arguments is not None:
             return  # the edit is always made to the user's own words, and these are ours
+        if event["replaced"] and "submitit" not in event["script"]:  # whose words the probe edits as they are parsed
+            return
         parser = digest_parser(event, self._job.settings.resume_arg)
         if parser["takes"] and parser not in self._parsers and len(self._parsers) < _MOST_PARSERS:
             self._parsers.append(parser)

@@ -57,7 +57,7 @@ class Loads:
         return next((path for path, error in self.failed.items() if _REFUSED_BY_TORCH.search(error)), None)
 
 
-def not_resumed(shown: str, handover: Handover, what: str) -> Verdict:
+def not_resumed(shown: str, handover: Handover, what: str, read: bool = False) -> Verdict:
     words = " ".join(handover.edit["add"]) if handover.edit else ""
     told = {
         "resume_arg": f"It was given {words}, from --resume-arg.",
@@ -66,10 +66,12 @@ def not_resumed(shown: str, handover: Handover, what: str) -> Verdict:
         "itself": "It has no resume option that rankwatch could find.",
         "unchanged": "It had loaded that checkpoint the first time, with the same command.",
     }[handover.way]
+    failure = f"read {shown}, but did not go on from there" if read else f"did not load {shown}"
+    seen = "It loaded no optimizer state." if read else f"No process opened {shown}."
     return Verdict(
         "resume_failed",
-        summary=f"The restarted script did not load {shown}. It {what}, and was stopped with nothing overwritten.",
-        evidence=[Evidence(f"No process opened {shown}. {told}", "probe")],
+        summary=f"The restarted script {failure}. It {what}, and was stopped with nothing overwritten.",
+        evidence=[Evidence(f"{seen} {told}", "probe")],
         advice=[
             "Give the option that makes the script resume, for example --resume-arg '--resume {path}'. "
             "If it has none, make it load the path in $RANKWATCH_CHECKPOINT.",

@@ -1,0 +1,386 @@
+"""The choice, the handover and the verification, with the real probe and feature on the bench."""
+
+import argparse
+import contextlib
+import glob
+import os
+import pickle
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from rankwatch.model import Verdict
+from rankwatch.probe import api
+from rankwatch.recover.plan import Plan
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+def load_state(path, model, optimizer):
+    state = torch.load(path)
+    model.load_state_dict(state["model"])
+    optimizer.load_state_dict(state["optimizer"])
+    return state["step"]
+
+
+def load_weights(path, model, optimizer):
+    model.load_state_dict(torch.load(path))
+    return 0
+
+
+def script(save="out/ckpt_{step}.pt", *, until=7, dies=True, option="--resume", load=load_state, find=None, end=None):
+    """Saves every second step. `find` picks a checkpoint without an option, and `end` runs after the last step."""
+
+    def run(rank):
+        parser = argparse.ArgumentParser()
+        parser.add_argument(option or "--seed", dest="resume")
+        path = parser.parse_args().resume or (find and find())
+        os.makedirs("out", exist_ok=True)
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        done = load(path, model, optimizer) if path else 0
+        Path("started").write_text(str(done))
+        state = {}
+        for step in range(done + 1, until + 1):
+            model(torch.ones(2)).backward()
+            optimizer.step()
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
+            if step % 2 == 0 and save:
+                save(step, state) if callable(save) else torch.save(state, save.format(step=step))
+        if end:
+            end(state)
+        if dies:
+            rank.die()
+
+    return run
+
+
+def started(bench):
+    return int((bench.folder / "started").read_text())
+
+
+def best_weights(step, state):
+    torch.save(state["model"], "out/best.pt")
+
+
+def newest():
+    return max(glob.glob("out/*"), default=None)
+
+
+def test_only_a_checkpoint_of_a_later_step_is_an_advance(bench):
+    advances = []
+    for until in (5, 5, 7):
+        bench.run(
+            script(
+                until=until, end=lambda state: state["step"] == 5 and torch.save({**state, "step": 4}, "out/ckpt_4.pt")
+            )
+        )
+        advances.append(bench.decide()[1].advanced)
+    assert advances == [True, False, True]
+    assert [event["global_step"] for event in bench.emitted if event["kind"] == "checkpoint"][-1] == 6
+
+
+@pytest.mark.parametrize(("cause", "expected"), [("hang", 4), ("preempted", 6)])
+@pytest.mark.parametrize("name", ["out/last.pt", "out/ckpt_{step}.pt"])
+def test_a_save_after_the_fault_began_counts_only_in_an_orderly_stop(bench, name, cause, expected):
+    def begin_fault(event):
+        if event.get("op") == "stepped" and event["steps"] == 5:
+            bench.attempt.fault_at = time.monotonic()
+
+    bench.run(script(name), on_event=begin_fault)
+    assert torch.load(bench.decide(cause)[1].checkpoint)["step"] == expected
+    assert ["after the fault began" in text for text in bench.skipped] == [True] * (cause == "hang")
+
+
+def test_a_save_made_while_failing_is_passed_over(bench):
+    def emergency(state):
+        try:
+            raise FloatingPointError
+        except FloatingPointError:
+            torch.save(state, "out/emergency.pt")
+
+    bench.run(script(end=emergency))
+    bench.decide("user_exception")
+    assert bench.chosen == "out/ckpt_6.pt"
+    assert "FloatingPointError" in bench.skipped[0]
+
+
+def test_a_save_that_keeps_raising_does_not_cost_the_good_copy(bench):
+    def save(step, state):
+        with contextlib.suppress(pickle.PicklingError, AttributeError):
+            torch.save({**state, "hook": step > 2 and (lambda: 0)}, "out/last.pt")
+
+    bench.run(script(save, until=9))
+    assert torch.load(bench.decide()[1].checkpoint)["step"] == 2
+
+
+def test_a_script_that_picks_by_itself_does_not_see_the_torn_one(bench):
+    bench.run(script(option=None, find=newest))
+    os.truncate("out/ckpt_6.pt", 300)
+    assert bench.decide()[1].arguments is None
+    assert bench.run(script(option=None, find=newest, dies=False)) == [0]
+    assert started(bench) == 4
+    assert [path.stat().st_size for path in bench.folder.glob(".rankwatch-kept/**/ckpt_6.pt")] == [300]
+
+
+def spoil(path):
+    """Damage that leaves the archive's structure whole."""
+    data = bytearray(Path(path).read_bytes())
+    start = data.index(b"\x80\x02}")
+    data[start + 2] = 0xFF
+    Path(path).write_bytes(data)
+
+
+def test_an_unloadable_checkpoint_falls_back_to_the_one_before(bench):
+    bench.run(script())
+    spoil("out/ckpt_6.pt")
+    spoil("out/ckpt_4.pt")
+    bench.decide()
+    for fallback in ("out/ckpt_4.pt", "out/ckpt_2.pt"):
+        assert bench.run(script()) == [1]
+        verdict, plan = bench.decide("user_exception")
+        assert (verdict.cause, bench.chosen, plan.advanced) == ("checkpoint_corrupt", fallback, False)
+    assert plan.tuned  # or the second would count as a repeat
+    assert bench.run(script(dies=False)) == [0]
+    assert started(bench) == 2
+
+
+def test_a_load_error_that_the_script_swallows_is_not_a_resume(bench):
+    def lenient(*args):
+        with contextlib.suppress(pickle.UnpicklingError):
+            return load_state(*args)
+        return 0
+
+    bench.run(script())
+    spoil("out/ckpt_6.pt")
+    bench.decide()
+    assert bench.run(script(load=lenient, dies=False)) == [1]
+    assert (bench.decide("unknown")[0].cause, bench.chosen) == ("checkpoint_corrupt", "out/ckpt_4.pt")
+
+
+def test_with_no_earlier_checkpoint_a_corrupt_one_ends_the_job(bench):
+    bench.run(script("out/last.pt"))
+    spoil("out/last.pt")
+    bench.decide()
+    bench.run(script("out/last.pt"))
+    assert bench.decide("user_exception")[1].action == "stop"
+
+
+def test_a_torn_checkpoint_of_an_earlier_run_falls_back_to_that_runs_one_before(make_bench):
+    make_bench().run(script())
+    os.truncate("out/ckpt_6.pt", 300)
+    bench = make_bench()
+    assert bench.run(script(), "--resume", "out/ckpt_6.pt") == [1]
+    bench.decide("checkpoint_corrupt")
+    assert bench.chosen == "out/ckpt_4.pt"
+
+
+@pytest.mark.parametrize("first_act", [lambda: None, lambda: shutil.rmtree("out")], ids=["saves", "clears its folder"])
+def test_a_script_with_no_way_to_resume_is_stopped_with_its_checkpoint_intact(bench, first_act):
+    bench.run(script("out/last.pt", option=None))
+    bench.decide()
+    assert bench.run(script("out/last.pt", option=None, find=first_act, dies=False)) == [1]
+    assert bench.decide("unknown", carry_out=False)[0].cause == "resume_failed"
+    assert torch.load("out/last.pt")["step"] == 6
+
+
+def test_verification_can_be_turned_off(make_bench):
+    bench = make_bench(verify_resume=False)
+    bench.run(script(option=None))
+    bench.decide()
+    assert bench.run(script(option=None, dies=False)) == [0]
+
+
+def test_it_is_enough_that_one_rank_reads(bench):
+    def on_first_rank(rank, dies):
+        def load(*args):
+            done = load_state(*args) if rank.number == 0 else 6
+            rank.barrier()
+            return done
+
+        def save(step, state):
+            torch.save(
+                state if rank.number == 0 else torch.ones(1), f"out/{'ckpt' if rank.number == 0 else 'rng'}_{step}.pt"
+            )
+            rank.barrier()
+
+        script(save, load=load, until=7 if dies else 9, dies=dies)(rank)
+
+    bench.run(lambda rank: on_first_rank(rank, True), ranks=2)
+    bench.decide()
+    assert bench.run(lambda rank: on_first_rank(rank, False), ranks=2) == [0, 0]
+
+
+def test_a_script_that_reads_its_checkpoint_but_counts_from_zero_is_stopped(bench):
+    bench.run(script("out/last.pt"))
+    bench.decide()
+
+    def weights_alone(path, model, optimizer):
+        model.load_state_dict(torch.load(path)["model"])
+        return 0
+
+    assert bench.run(script("out/last.pt", load=weights_alone, dies=False)) == [1]
+    verdict = bench.decide("unknown", carry_out=False)[0]
+    assert (verdict.cause, "step 2" in verdict.summary) == ("resume_failed", True)
+    assert torch.load("out/last.pt")["step"] == 6
+
+
+@pytest.mark.parametrize("option", ["--resume", None])
+def test_weights_only_are_preserved_and_used_if_an_option_takes_them(bench, option):
+    bench.run(script(best_weights, option=option))
+    best = Path("out/best.pt").read_bytes()
+    notes = " ".join(bench.decide()[1].notes)
+    assert bench.chosen == ("out/best.pt" if option else None)
+    assert ("start afresh" if option else "no option") in notes
+    bench.run(script(best_weights, until=3, option=option, load=load_weights))
+    assert Path("out/best.pt").read_bytes() != best
+    assert [path.read_bytes() for path in bench.folder.glob(".rankwatch-kept/preserved/*/out/best.pt")] == [best]
+    assert not bench.decide()[1].advanced  # it got no further than the first time
+
+
+def test_large_weights_are_preserved_by_a_link_that_a_later_save_leaves_alone(bench, monkeypatch):
+    monkeypatch.setattr("rankwatch.recover.checkpoints.shelf._MOST_BYTES_COPIED", 0)
+    numbered = script(lambda step, state: torch.save(state["model"], f"out/net_{step}.pt"), until=21, option=None)
+    bench.run(numbered)
+    before = {path.name: path.read_bytes() for path in Path("out").iterdir()}
+    bench.decide()
+    assert os.stat("out/net_2.pt").st_nlink == 2
+    bench.run(lambda rank: (torch.manual_seed(1), numbered(rank)))
+    assert Path("out/net_2.pt").read_bytes() != before["net_2.pt"]
+    assert {path.name: path.read_bytes() for path in bench.folder.glob(".rankwatch-kept/**/*.pt")} == before
+
+
+def test_weights_that_the_option_refuses_lead_to_a_restart_from_the_beginning(bench):
+    bench.run(script(best_weights))
+    bench.decide()
+    assert bench.run(script(best_weights)) == [1]
+    plan = bench.decide("user_exception")[1]
+    assert (plan.action, plan.checkpoint, plan.arguments) == ("restart", None, None)
+
+
+def test_the_checkpoint_that_the_job_started_from_survives_its_first_save(make_bench):
+    class Fatal:
+        def __reduce__(self):
+            os._exit(9)
+
+    make_bench().run(script("out/last.pt"))
+    bench = make_bench()
+    bench.run(script(lambda step, state: torch.save(Fatal(), "out/last.pt"), until=9), "--resume", "out/last.pt")
+    plan = bench.decide()[1]
+    assert (bench.chosen, plan.arguments, plan.advanced) == ("out/last.pt", None, False)
+    assert torch.load("out/last.pt")["step"] == 6
+
+
+def test_another_runs_files_are_not_resumed_from(make_bench):
+    make_bench().run(script())
+    for path in glob.glob("out/*"):
+        os.utime(path, (1e9, 1e9))
+    bench = make_bench(checkpoint_dir="out")
+    bench.run(script(None))
+    plan = bench.decide()[1]
+    assert (plan.action, plan.checkpoint) == ("restart", None)
+
+
+def test_checkpoint_dir_finds_what_the_probe_did_not_see(make_bench):
+    bench = make_bench(checkpoint_dir="store", resume_arg="--go {path}")
+    bench.run(script(end=lambda state: os.system("mkdir store && cp out/ckpt_4.pt store")))
+    assert bench.decide()[1].arguments["add"] == ["--go", str(bench.folder / "store/ckpt_4.pt")]
+
+
+def test_a_declared_checkpoint_of_any_format_is_used(bench):
+    def save(step, state):
+        Path(f"out/{step}.state").write_text(str(step))
+        api.checkpoint_saved(f"out/{step}.state")
+
+    bench.run(script(save))
+    bench.decide()
+    assert bench.run(script(save, load=lambda path, *rest: int(Path(path).read_text()), until=9, dies=False)) == [0]
+    assert started(bench) == 6
+
+
+def test_after_a_requeue_what_was_saved_since_the_last_record_is_found(make_bench):
+    first, remembered = make_bench(), []
+
+    def remember(event):
+        if event.get("op") == "stepped" and not remembered:
+            remembered.append(make_bench(memory=first.memory))
+
+    first.run(script(), on_event=remember)
+    second = remembered[0]
+    plan = second.decide("node_failure")[1]
+    assert plan.arguments["add"] == ["--resume", str(second.folder / "out/ckpt_6.pt")]
+
+
+def test_a_node_that_saw_no_save_finds_it_and_adopts_nothing_else(make_bench):
+    saver, other = make_bench(), make_bench()
+    saver.run(script())
+    other.run(script(None))
+    plan = Plan()
+    other.resume.prepare(Verdict("peer_lost"), plan)
+    assert other.resume.candidates() == []
+    other.resume.look_around()
+    found = other.resume.candidates()
+    assert [entry["step"] for entry in found] == [6, 4, 2]
+    assert not other.resume.adopt(plan, "/etc/passwd")
+    assert other.resume.adopt(plan, found[1]["path"])
+    assert plan.arguments["add"] == ["--resume", found[1]["path"]]
+
+
+def test_no_checkpoint_warns_once_and_only_when_there_is_none(make_bench):
+    for save, expected in ((None, 1), ("out/last.pt", 0)):
+        bench = make_bench(no_checkpoint_after=100.0)
+        bench.run(script(save, dies=False))
+        for seconds in (50, 200, 300):
+            bench.tick(time.monotonic() + seconds)
+            assert len(bench.findings) == (expected if seconds > 100 else 0)
+
+
+def test_saving_at_every_step_keeps_everything_bounded(make_bench):
+    bench, copies = make_bench(attentive=False), []
+    bench.run(script("out/last.pt", until=600), on_event=lambda event: copies.append(len(bench.kept_copies)))
+    assert max(copies) == 1
+    assert len(bench.resume._tracker.ledger.bursts) <= 5
+    assert torch.load(bench.decide()[1].checkpoint)["step"] == 600
+
+
+def test_rotation_frees_the_space_at_once(bench):
+    def save(step, state):
+        torch.save(state, f"out/ckpt_{step}.pt")
+        Path(f"out/ckpt_{step - 4}.pt").unlink(missing_ok=True)
+
+    events = []
+    bench.run(script(save, until=11), on_event=events.append)
+    assert not [event for event in events if event.get("op") == "kept"]
+
+
+def test_protection_keeps_the_files_mode_and_its_symbolic_link(bench):
+    os.mkdir("out")
+    os.symlink("real.pt", "out/last.pt")
+    Path("out/real.pt").touch(0o640)
+    bench.run(script("out/last.pt", dies=False))
+    assert (os.path.islink("out/last.pt"), os.stat("out/real.pt").st_mode & 0o777) == (True, 0o640)
+    assert torch.load("out/real.pt")["step"] == 6
+
+
+def test_the_wrapped_calls_still_behave_like_built_ins(bench):
+    def use(rank):
+        class Holder:
+            remove = os.remove
+
+        assert [pickle.loads(pickle.dumps(call)) for call in (open, os.remove, torch.save)] == [
+            open,
+            os.remove,
+            torch.save,
+        ]
+        with open(file="a", mode="w") as file:
+            file.write("x")
+        os.rename(src="a", dst="b")
+        Holder().remove(b"b")
+        with pytest.raises(FileNotFoundError):
+            os.unlink("b")
+        assert os.unlink in os.supports_dir_fd
+
+    assert bench.run(use) == [0]
