@@ -43,8 +43,6 @@ class Features:
             module, _, feature = name.partition(":")
             try:
                 self._active[name] = getattr(importlib.import_module(module), feature)(self._job)
-            except ModuleNotFoundError:
-                pass  # TEMPORARY
             except Exception as error:
                 self._report_fault(feature, error)
         self._active = {name: self._active[name] for name in _ORDER if name in self._active}

@@ -179,7 +179,9 @@ class AttemptLoop:
                 stage.handle_until(
                     lambda: not attempt.live_ranks or failures.culprit_is_known(attempt), shutdown.SURVIVOR_GRACE
                 )
-        shutdown.end_ranks(stage, ordered[0].details.get("blocked", ()) if ordered else ())
+        shutdown.end_ranks(
+            stage, ordered[0].details.get("blocked", ()) if ordered else (), lambda: failures.victims(attempt)
+        )
         self._clock.mark("stop")
         if ordered:
             return ordered[0]

@@ -84,6 +84,7 @@ class Run:
         self.close_ended_stages()
         self._serve_until(lambda: self.recorder.idle, _RECORDER_GRACE)
         self._serve_until(lambda: self.output.drained or (self._signals_to_stop > 0 and self.output.blocked))
+        signals.ignore_signals()
         keeper.send("finish", status=0)
         self._witness.close()
         tree.send(self._keeper, signal.SIGCONT)

@@ -59,6 +59,12 @@ def is_echo(fault: Fault, signatures: Sequence[Signature] = ()) -> bool:
     return fault.process.exception is not None and _judge(fault.process, signatures).cause in _ECHOES
 
 
+def victims(attempt: AttemptState) -> list[int]:
+    """The ranks whose exception only echoes another's failure."""
+    raised = ((number, rank) for number, rank in attempt.ranks.items() if rank.exception is not None)
+    return [number for number, rank in raised if _judge(rank, ()).cause == "peer_lost"]
+
+
 def culprit_is_known(attempt: AttemptState) -> bool:
     """Whether some rank has failed in a way that more waiting would not explain better."""
     for fault in faults(attempt):

@@ -19,8 +19,11 @@ _QUICK_ANSWER_WAIT = 0.02
 _KERNEL_GRACE = 60.0  # a driver can take this long to free a process's GPU memory
 
 
-def end_ranks(stage: Stage, blocked: Collection[int] = ()) -> None:
-    """After a fault. `blocked` ranks could not act on a polite signal, so they are not waited for."""
+def end_ranks(stage: Stage, blocked: Collection[int], victims: Callable[[], Collection[int]]) -> None:
+    """After a fault. `blocked` ranks could not act on a polite signal, so they are not waited for.
+
+    Nor is the slow exit of `victims`, the ranks that have raised only because a peer went away.
+    """
     attempt = stage.attempt
     aborted = any(rank.status == -signal.SIGABRT for rank in attempt.ranks.values())
     # After an abort, what the survivors say about their last collectives may name another culprit.
@@ -29,7 +32,7 @@ def end_ranks(stage: Stage, blocked: Collection[int] = ()) -> None:
     deadline = time.monotonic() + SURVIVOR_GRACE
     while attempt.live_ranks and time.monotonic() < deadline and not stage.stop_now:
         for rank in attempt.live_ranks:
-            if rank.exception is not None or rank.exiting:
+            if (rank.exception is not None or rank.exiting) and rank.rank not in victims():
                 continue  # on its way out, and may be flushing logs
             is_stopped = tree.stat_fields(rank.pid)[:1] == [b"T"]
             if (rank.rank in blocked or rank.pulse.get("blocked") or is_stopped) and not stage.saving():

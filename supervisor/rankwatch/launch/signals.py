@@ -26,6 +26,12 @@ def catch_signals() -> int:
     return read_end
 
 
+def ignore_signals() -> None:
+    """The outcome is settled, and a late signal must not change the exit status."""
+    for number in (*STOP_SIGNALS, *USER_SIGNALS):
+        signal.signal(number, signal.SIG_IGN)
+
+
 def _leave_to_pipe(number: int, frame: object) -> None:
     """The main loop reads it from the pipe."""
 

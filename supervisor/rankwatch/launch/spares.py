@@ -74,7 +74,7 @@ class Spares(Feature):
         elif self._wanted and now >= self._next_try and self._is_training(now):
             self._next_try = now + _RETRY_AFTER
             obstacle = self._obstacle()
-            self._why_cold = obstacle or "the ranks did not say what they had imported"
+            self._why_cold = obstacle or "the fault came before a spare was started"
             if obstacle is None:
                 self._recipes = {}
                 for rank in self._ranks():
