@@ -119,7 +119,7 @@ class AttemptLoop:
     def _tick(self, now: float) -> None:
         stage = self.stage
         stage.features.call("tick", now)
-        stage.run.remember(stage)
+        stage.remember()
         if self._outermost and not self._told_of_no_rank and now - stage.attempt.started > _NO_RANK_NOTICE:
             self._told_of_no_rank = True
             if not stage.run.saw_ranks and not stage.run.has_busy_stage(below=stage) and not stage.attempt.processes:
@@ -240,8 +240,7 @@ class AttemptLoop:
         stage, plan = self.stage, self._plan
         used, most = stage.memory["policy"]["restarts"], stage.settings.max_restarts
         text = self._close_attempt(self._describe("restart" if plan.planned else f"restart {used} of {most}"))
-        if stage.announces:
-            stage.say(text)
+        stage.say(text)
         stage.handle_until(lambda: stage.stop_signal or stage.holder_gone, plan.delay)
         if stage.stop_signal is None and not stage.holder_gone:
             return Phase.START
@@ -269,7 +268,7 @@ class AttemptLoop:
             reasons = {"stop": f"no restart: {plan.reason}", "requeue": self._describe("requeued, to go on")}
             self.result.text = self._close_attempt(reasons.get(plan.action, ""))
             self.result.output_seen = -1
-            if failed and not self._outermost and stage.announces:  # the script may go on for hours
+            if failed and not self._outermost:  # the script may go on for hours
                 stage.say(self.result.text)
                 self.result.output_seen = stage.run.output.bytes_relayed
         return Phase.DONE
@@ -300,8 +299,9 @@ class AttemptLoop:
     def _remember(self, cause: str) -> None:
         plan, memory = self._plan, self.stage.memory
         memory["plan"] = {"changes": plan.changes, "env": plan.env}
-        memory["unfinished"] = None if cause == "none" else cause
-        self.stage.run.remember(self.stage, now=True)
+        # A requeue reruns finished commands too: they then resume at their end, and overwrite nothing.
+        memory["unfinished"] = cause if cause != "none" else "terminated" if self._outermost else None
+        self.stage.remember(at_once=True)
 
     def put_on_record(self) -> None:
         """For a command that had no rank, but turns out to be how the run ended."""

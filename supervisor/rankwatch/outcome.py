@@ -7,9 +7,11 @@ import shlex
 import time
 from typing import TYPE_CHECKING
 
+from rankwatch.cluster.placement import shared_folder
 from rankwatch.diagnose.failures import stopped_by
 from rankwatch.loop import AttemptLoop, Result
 from rankwatch.model import Verdict
+from rankwatch.report.run_folder import is_run_folder
 from rankwatch.report.terminal import render_success
 
 if TYPE_CHECKING:
@@ -58,7 +60,8 @@ def _deciding_stage(run: Run, root: AttemptLoop, ended: list[AttemptLoop]) -> At
 
 def _say_last_words(run: Run, result: Result) -> None:
     report = run.recorder.report()
-    folder = shlex.quote(str(run.recorder.folder).removeprefix(run.cwd + os.sep))
+    shared = shared_folder(run.recorder.folder)
+    folder = shlex.quote(str(shared if is_run_folder(shared) else run.recorder.folder).removeprefix(run.cwd + os.sep))
     pointer = f"  The whole story: rankwatch report {folder}"
     if not run.saw_ranks and result.verdict.cause in ("none", "unknown"):
         run.output.say(

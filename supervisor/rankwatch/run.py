@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import resource
 import signal
 import threading
 import time
-import zlib
 from dataclasses import replace
 from typing import Callable
 
@@ -20,12 +18,12 @@ from rankwatch.launch.command import Command, recognise
 from rankwatch.launch.keeper import make_private_folder, start_keeper
 from rankwatch.launch.output import Output
 from rankwatch.loop import AttemptLoop, Phase
-from rankwatch.model import SCHEMA, Json
+from rankwatch.model import SCHEMA
 from rankwatch.outcome import conclude
 from rankwatch.probe import commands, state, tree
+from rankwatch.recover.memories import Memories
 from rankwatch.redaction import Redactor
 from rankwatch.report.recorder import Recorder
-from rankwatch.report.run_folder import STATE, read_json
 from rankwatch.settings import Settings
 from rankwatch.stage import Stage
 from rankwatch.watch.hub import Connection, Hub
@@ -33,7 +31,6 @@ from rankwatch.watch.state import Event
 
 _BACKGROUND_GRACE = 2.0  # for what a finished command leaves running
 _RECORDER_GRACE = 10.0
-_REMEMBER_INTERVAL = 5.0
 
 
 class Run:
@@ -48,8 +45,7 @@ class Run:
         self.output = Output()
         self._redactor = Redactor({**command.env, "WEBHOOK": settings.notify_webhook or ""}, command.argv)
         self.recorder = Recorder(placement.folder, self._redactor, self.output.say, placement.continued)
-        self._memories: Json = read_json(placement.folder / STATE).get("stages", {}) if placement.continued else {}
-        self._remembered_at = 0.0
+        self.memories = Memories(self.recorder, placement.continued)
         self._loops: dict[str, AttemptLoop] = {}
         self._ended: list[AttemptLoop] = []  # in the order in which they ended
         self._unclosed: list[Stage] = []
@@ -182,19 +178,6 @@ class Run:
         inner = [loop for name, loop in list(self._loops.items()) if name != "0" and loop.phase is not Phase.DONE]
         return any(loop.stage.watched or _has_torch(loop.stage.attempt.root_pid) for loop in inner)
 
-    # What outlives a requeue.
-
-    def recall(self, command: Command) -> Json:
-        return dict(json.loads(json.dumps(self._memories.get(_stage_key(command), {})))) if self._continued else {}
-
-    def remember(self, stage: Stage, now: bool = False) -> None:
-        if stage.watched and (now or time.monotonic() - self._remembered_at > _REMEMBER_INTERVAL):
-            self._remembered_at = time.monotonic()
-            memory = json.loads(json.dumps(stage.memory, default=str))
-            if memory != self._memories.get(_stage_key(stage.command)):
-                self._memories = {**self._memories, _stage_key(stage.command): memory}
-                self.recorder.write_file(STATE, {"stages": self._memories})
-
     # Signals.
 
     def _on_signals(self, numbers: bytes) -> None:
@@ -236,12 +219,6 @@ class Run:
         self.output.copy_window_size()
         for stage in stages:
             stage.emit("continued")
-
-
-def _stage_key(command: Command) -> str:
-    """Tells a script's stages apart, but not by arguments that a requeue changes, such as the master's address."""
-    words = [word for word in command.script_arguments if not any(map(str.isdecimal, word))]
-    return f"{command.script} {zlib.crc32(os.fsencode(' '.join(words))):08x}"
 
 
 def _has_torch(pid: int | None) -> bool:

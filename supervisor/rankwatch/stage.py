@@ -44,7 +44,7 @@ class Stage:
         self.host = run.host
         self.run_dir: Path = run.recorder.folder
         self.probe_dir = Path(run.private_folder)
-        self.memory: Json = run.recall(command)
+        self.memory: Json = run.memories.recall(command)
         self.features = features.Features(self)
         self.attempt = AttemptState(0, Plan(), time.monotonic())
         self.output_log = OutputLog(self.settings, self.say)
@@ -75,7 +75,8 @@ class Stage:
         self.deliver({"kind": kind, "t": time.time(), "at": time.monotonic(), **fields})
 
     def say(self, text: str) -> None:
-        self.run.output.say(text)
+        if self.announces:
+            self.run.output.say(text)
 
     @property
     def announces(self) -> bool:
@@ -111,6 +112,10 @@ class Stage:
 
     def write_file(self, name: str, content: Json) -> None:
         self.run.recorder.write_file(name, content)
+
+    def remember(self, at_once: bool = False) -> None:
+        if self.watched:
+            self.run.memories.keep(self.command, self.memory, at_once)
 
     def flush(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
