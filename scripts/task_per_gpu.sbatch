@@ -18,6 +18,10 @@
 # After scancel or a preemption, stay until srun has passed on rankwatch's last lines.
 trap : TERM
 
+# The supervisors sign their messages to each other with this.
+RANKWATCH_SECRET=$(head -c 24 /dev/urandom | base64)
+export RANKWATCH_SECRET
+
 # Each task has its own rankwatch, and they restart together. No --signal is needed: before the time limit, rankwatch
 # sends SIGUSR1 to a script that handles it. If the script then requeues the job, as Lightning does, rankwatch does not.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" rankwatch -- python "$@"

@@ -19,6 +19,10 @@
 # After scancel or a preemption, stay until srun has passed on rankwatch's last lines.
 trap : TERM
 
+# The supervisors sign their messages to each other with this.
+RANKWATCH_SECRET=$(head -c 24 /dev/urandom | base64)
+export RANKWATCH_SECRET
+
 # The nodes, each one's rank, the address, the port and the number of GPUs come from the allocation.
 # Some SLURM versions do not pass --cpus-per-task from sbatch to srun.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" rankwatch "$@"

@@ -107,6 +107,18 @@ def test_steps_side_by_side_each_get_their_last_save(lab):
         assert trial.resumed_from[1] not in (None, "step_5.pt")
 
 
+def test_a_stage_that_had_finished_does_not_begin_again_after_a_requeue(lab):
+    first = f"mkdir -p first; (cd first; srun rankwatch --run-dir ../record {TRAIN})"
+    second = f"srun rankwatch --run-dir record {TRAIN} --endless --on-warning=exit"
+    job = lab.sbatch("--time=30", "--signal=USR1@90", "-c2", f"--wrap={first} && {second}")
+    job.run_dir = lab.folder / "record" / "run-2"
+    job.wait_for_checkpoint()
+    job.run_out_of_time(30)
+    assert_went_on_after("time_limit", lab, job)
+    starts = [line for line in (lab.folder / "first" / "trace").read_text().splitlines() if "began" in line]
+    assert [line.split()[6] for line in starts] == ["0", "20"]
+
+
 def test_lightning_requeues_by_itself(lab):
     options = "--nodes=1 --ntasks-per-node=1 --signal=USR1@90"
     job = lab.submit("task_per_gpu.sbatch", JOBS / "lightning_train.py", options=options)

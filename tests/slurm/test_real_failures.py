@@ -14,12 +14,14 @@ RECOVERED = ("none", [], "none")
 
 
 def test_a_crash_on_the_second_node_restarts_both_and_changes_no_weight(lab, tmp_path_factory):
+    del lab.env["RANKWATCH_WARM_RESTART"]  # as users have it
     job = lab.submit("torchrun.sbatch", TRAIN, "--fault=exception")
     assert job.wait() == "COMPLETED"
     assert job.story() == job.story(1) == [("user_exception", [1], "restart"), RECOVERED]
     assert job.report()["attempts"][0]["hosts"] == ["node2"]
     assert {"rank 0 of 2 began at 5 on node1", "rank 1 of 2 began at 5 on node2"} <= set(lab.trace)
     assert job.field("Restarts") == "0"
+    assert "rankwatch: warning" not in job.output
     assert [path.name for path in job.run_dir.parent.iterdir()] == [f"slurm-{job.id}"]
 
     undisturbed = tmp_path_factory.mktemp("undisturbed")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -48,7 +49,8 @@ class Scheduler(Feature):
         self._slurm = Slurm(job.command.env)
         self._controller = Controller(self._slurm, lambda: job.emit("allocation_sample"))
         self._wind_down = WindDown(job, self._slurm, self._controller, lambda cause: not self._why_not_requeue(cause))
-        self._ledger = policy.Ledger(**job.memory.get("scheduler", {}))  # as this allocation found it
+        # As this allocation found it. SLURM's own count keeps the bound where the run folder does not survive.
+        self._ledger = policy.Ledger(**job.memory.get("scheduler", {"requeues": self._slurm.restart_count}))
         self._began = self._told_of_error = self._new_checkpoint = False
         self._resumed_from: str | None = None
         # What an attempt needs to reach a checkpoint, as last seen.
@@ -97,7 +99,7 @@ class Scheduler(Feature):
     def _tell_of_error(self) -> None:
         if not self._told_of_error and not self._slurm.interactive and self._slurm.task_index == 0:
             self._told_of_error = True
-            self.job.say(f"no word from SLURM, so no requeue before the time limit: {self._controller.error}")
+            self.job.say(f"no word from SLURM, and no requeue without it: {self._controller.error}")
 
     def _on_clean_exit(self) -> None:
         notice, attempt = self._wind_down.notice, self.job.attempt
@@ -117,6 +119,9 @@ class Scheduler(Feature):
         cause = self._wind_down.ended_by()
         if cause is None and notice is not None and notice.heard_at is not None and not stopped:
             cause = notice.cause if vague or self._submitit_gave_up() else None
+        if stopped and self._controller.status is None and time.time() >= (self._slurm.planned_end or math.inf):
+            summary = f"Job {self._slurm.job_name} was stopped when its time limit was due."
+            return Verdict("time_limit", summary=summary, confidence="medium", evidence=verdict.evidence)
         if cause is None:
             return verdict
         refined = self._wind_down.verdict(cause)

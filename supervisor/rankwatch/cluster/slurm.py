@@ -57,6 +57,11 @@ class Slurm:
     def restart_count(self) -> int:
         return self._number("SLURM_RESTART_COUNT") or 0
 
+    @property
+    def planned_end(self) -> int | None:
+        """From SLURM 23.02 on, in seconds since the epoch. It does not follow a change of the limit."""
+        return self._number("SLURM_JOB_END_TIME")
+
     @cached_property
     def job_nodes(self) -> list[str]:
         return expand_hosts(self._env.get("SLURM_JOB_NODELIST") or self._env.get("SLURM_NODELIST", ""))

@@ -27,12 +27,12 @@ class Requeue:
     other_trials: bool = False  # the step's other tasks train on their own
 
     def carry_out(self, job: Job) -> None:
-        if not self.leads:
-            self._wait_for_lead()
-            return
         job.flush(_FLUSH_WAIT)  # SLURM drops a requeued job's output
         with contextlib.suppress(SlurmError):
             self._wait_for_other_work()
+        if not self.leads:
+            self._wait_for_lead()
+            return
         name = self.slurm.job_name
         for pause in (*_PAUSES, None):
             try:
