@@ -74,10 +74,17 @@ def with_tmpfs(place, size, program=BIN / "rankwatch"):
     return (*words, program)
 
 
+def srun_task(index, count):
+    """What srun gives one of `count` tasks on a single node."""
+    job = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_JOB_NODELIST": "node1", "SLURM_STEP_NODELIST": "node1"}
+    counts = dict.fromkeys(("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS"), str(count))
+    return {**job, **counts, "SLURMD_NODENAME": "node1", "SLURM_PROCID": str(index), "SLURM_LOCALID": str(index)}
+
+
 class RecordingJob:
     def __init__(self, env=None, **settings):
         self.settings = Settings(**settings)
-        self.command = SimpleNamespace(env=env or {}, kind="launcher")
+        self.command = SimpleNamespace(env=env or {}, kind="launcher", launcher=None)
         self.attempt = AttemptState(1, Plan(), time.monotonic())
         self.host, self.memory = "node1", {}
         self.said, self.findings, self.ended = [], {}, []

@@ -12,7 +12,7 @@ from nvml_stand_in import CONTEXT, GIB, SPINNING, TRAINING, Library
 from rankwatch.model import Evidence, Verdict
 from rankwatch.watch import nvml
 from rankwatch.watch.gpus import GpuWatch
-from resource_tools import RecordingJob
+from resource_tools import RecordingJob, srun_task
 
 HOST_PIDS = 70000  # what NVML adds to our ids when we are in a container
 
@@ -129,6 +129,17 @@ def test_more_gpus_than_ranks_leaves_out_other_peoples(start):
     assert job.look() == [("gpu_unused", [])]
     assert job.summary.startswith("GPU 2 is idle")
     assert job.mapping == {0: [], 1: [], 2: [], 4: [1], 6: [0]}
+
+
+@pytest.mark.parametrize(
+    ("task", "places", "expected"),
+    [(0, [0, 1, 2, 3], []), (0, [0] * 4, [("gpu_misassigned", [])]), (1, [0] * 4, [])],
+)
+def test_tasks_under_supervisors_of_their_own(start, task, places, expected):
+    job = start(CUDA_VISIBLE_DEVICES="0,1,2,3", **srun_task(task, 4))
+    for other, place in enumerate(places):
+        (job.rank if other == task else job.context)(other, on=place, memory=9 * GIB)
+    assert job.look() == expected
 
 
 def test_a_script_that_picks_its_own_gpus_was_not_given_the_rest(start):

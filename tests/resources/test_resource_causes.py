@@ -6,7 +6,7 @@ from rankwatch.model import Evidence, Verdict
 from rankwatch.recover.plan import Plan
 from rankwatch.recover.workers import WorkerTuning
 from rankwatch.watch.memory import _OomCounter
-from resource_tools import MIB, RecordingJob
+from resource_tools import MIB, RecordingJob, srun_task
 
 GIB = 1 << 30
 
@@ -162,6 +162,11 @@ def test_a_count_that_stays_is_explained(options, why):
     plan = plan_for(verdict, **options)
     assert (plan.changes, plan.tuned) == ({}, [])
     assert why in verdict.notes[-1] and "num_workers=2" in verdict.advice[0]
+
+
+def test_dev_shm_is_shared_with_the_nodes_other_tasks():
+    assert plan_for(shm_full(GIB // 2)).changes == {"num_workers": 5}
+    assert plan_for(shm_full(GIB // 2), env=srun_task(1, 2)).changes == {"num_workers": 2}
 
 
 def test_a_loader_that_needs_a_worker_keeps_one():

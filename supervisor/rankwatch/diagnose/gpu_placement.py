@@ -114,9 +114,12 @@ def _is_empty(gpu: Gpu) -> bool:
 
 
 def judge_placement(
-    placement: Placement, devices: Sequence[RankDevice], ever_busy: Collection[str]
+    placement: Placement, devices: Sequence[RankDevice], ever_busy: Collection[str], tasks: int = 1
 ) -> dict[str, Finding]:
-    """Findings by a key of their own. `ever_busy` has the UUIDs of GPUs that have worked since the first step."""
+    """Findings by a key of their own. `ever_busy` has the UUIDs of GPUs that have worked since the first step.
+
+    `tasks` is the number of supervisors on this node, each of which knows only its own `devices`.
+    """
     # A GPU with someone else's process on it is not idle, and not ours to use.
     idle = [g for g in placement.given if g.uuid not in placement.ranks and g.uuid not in ever_busy and _is_empty(g)]
     shared = [gpu for gpu in placement.in_use if len(placement.ranks[gpu.uuid]) > 1]
@@ -128,8 +131,10 @@ def judge_placement(
         summary = f"{_ranks_do(on_cpu, 'compute')} on the CPU, while {_name_gpus(idle)} {_are(idle)} idle."
         advice = 'Move the model and its batches with .to("cuda"). If torch.cuda.is_available() is False, '
         findings["cpu"] = Finding("gpu_unused", on_cpu, summary, [advice + "torch was built without CUDA."])
+    elif idle and tasks > 1 and (crowded := [gpu for gpu in placement.in_use if len(gpu.processes or ()) >= tasks]):
+        findings["spare"] = _tasks_sharing(crowded, idle, tasks)
     elif idle and any(device.uses_cuda for device in devices):
-        findings["spare"] = _too_many(idle, placement, len(devices))
+        findings["spare"] = _too_many(idle, placement, len(devices) * tasks, "ntasks" if tasks > 1 else "nproc")
     if unmoved := _left_on_cpu(placement, devices, ever_busy):
         findings["unmoved"] = unmoved
     if placement.strays:
@@ -146,13 +151,19 @@ def _sharing(shared: Sequence[Gpu], idle: Sequence[Gpu], placement: Placement) -
     return Finding("gpu_misassigned", ranks, summary, advice)
 
 
-def _too_many(idle: Sequence[Gpu], placement: Placement, rank_count: int) -> Finding:
+def _tasks_sharing(crowded: Sequence[Gpu], idle: Sequence[Gpu], tasks: int) -> Finding:
+    summary = f"This node's {tasks} tasks share {_name_gpus(crowded)}, while {_name_gpus(idle)} {_are(idle)} idle."
+    advice = 'Call torch.cuda.set_device(int(os.environ["SLURM_LOCALID"])) before the model is built.'
+    return Finding("gpu_misassigned", [], summary, [advice])
+
+
+def _too_many(idle: Sequence[Gpu], placement: Placement, rank_count: int, option: str) -> Finding:
     total = len(placement.given)
     summary = (
         f"{_name_gpus(idle)} {_are(idle)} idle: the job was given {total} GPUs on this node, "
         f"and runs {rank_count} rank{'s' if rank_count > 1 else ''} here."
     )
-    advice = f"Start a rank for each GPU (--nproc-per-node={rank_count + len(idle)}), or give the job fewer GPUs."
+    advice = f"Start a rank for each GPU (--{option}-per-node={rank_count + len(idle)}), or give the job fewer GPUs."
     if rank_count >= total:
         advice = f"Set CUDA_VISIBLE_DEVICES before torch is imported, or call {_SET_DEVICE} instead."
     return Finding("gpu_unused", [], summary, [advice])

@@ -8,6 +8,7 @@ from rankwatch.model import Frame, Verdict
 from rankwatch.recover.plan import Plan
 from rankwatch.recover.worker_fit import Loaders, workers_that_fit
 from rankwatch.text import duration
+from rankwatch.watch.neighbours import tasks_on_node
 from rankwatch.watch.state import Event
 
 _FORECAST_HOLDS_FOR = 30.0
@@ -75,7 +76,8 @@ class WorkerTuning(Feature):
         ranks = self.job.attempt.ranks.values()
         batches = max((rank.pulse.get("progress", {}).get("batches", 0) for rank in ranks), default=0)
         current = loader["workers"]
-        fit = workers_that_fit(verdict, Loaders(current, loader["prefetch_factor"] or 2, max(1, len(ranks)), batches))
+        on_node = max(1, len(ranks)) * tasks_on_node(self.job.command)[0]
+        fit = workers_that_fit(verdict, Loaders(current, loader["prefetch_factor"] or 2, on_node, batches))
         if fit is None:
             return
         workers = max(fit.workers, loader.get("fewest_workers", 0)) if loader["tunable"] else fit.workers

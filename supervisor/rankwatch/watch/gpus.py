@@ -16,6 +16,7 @@ from rankwatch.diagnose.gpu_placement import Placement, RankDevice, judge_placem
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Verdict
 from rankwatch.watch.gpu_sampler import GpuReading, GpuSampler
+from rankwatch.watch.neighbours import tasks_on_node
 from rankwatch.watch.nvml import NO_DRIVER
 
 # How long after the first step each finding waits. An idle GPU may yet be used, by an evaluation or a second model.
@@ -32,6 +33,7 @@ class GpuWatch(Feature):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._sampler = GpuSampler()
+        self._tasks, self._leads_node = tasks_on_node(job.command)
         self._said: set[str] = set()
         self._handled: GpuReading | None = None
         self._placement = Placement([])
@@ -121,7 +123,9 @@ class GpuWatch(Feature):
         if first_step_at is None or reading.at < first_step_at:
             return
         self._ever_busy.update(gpu.uuid for gpu in reading.gpus if gpu.utilization)
-        findings = judge_placement(self._placement, devices, self._ever_busy)
+        findings = judge_placement(self._placement, devices, self._ever_busy, self._tasks)
+        if not self._leads_node:
+            findings.pop("spare", None)  # every task would say the same
         for key in self._suspected.intersection(findings):  # seen twice in a row
             if key not in self._said and reading.at - first_step_at >= _SETTLED_AFTER[key]:
                 self._said.add(key)
