@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from harness import BIN, Run, environment, run
 
 JOBS = Path(__file__).parent / "jobs"
@@ -152,7 +153,7 @@ def test_ends_with_the_weights_of_a_resume_by_hand(tmp_path, ranks, command, fau
     assert steps(watched)[-9:] != list(range(8, 17))
     assert steps(watched)[-8:] == list(range(9, 17))
     assert bool(skipped(job)) == ("DIE_SAVING" in fault)
-    assert "probe's" not in job.stderr
+    assert not job.events("probe_error") + job.events("feature_error")
 
     assert without_rankwatch(manual, ranks, *command, **AFTER).returncode != 0
     shutil.copytree(manual, tmp_path / "first")

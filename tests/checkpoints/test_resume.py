@@ -16,7 +16,7 @@ from rankwatch.model import Verdict
 from rankwatch.probe import api
 from rankwatch.recover.plan import Plan
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|distributed)")
 
 
 def load_state(path, model, optimizer):
@@ -73,14 +73,21 @@ def newest():
 def test_only_a_checkpoint_of_a_later_step_is_an_advance(bench):
     advances = []
     for until in (5, 5, 7):
-        bench.run(
-            script(
-                until=until, end=lambda state: state["step"] == 5 and torch.save({**state, "step": 4}, "out/ckpt_4.pt")
-            )
-        )
+        bench.run(script(until=until))
         advances.append(bench.decide()[1].advanced)
     assert advances == [True, False, True]
-    assert [event["global_step"] for event in bench.emitted if event["kind"] == "checkpoint"][-1] == 6
+    assert [event["global_step"] for event in bench.emitted if event["kind"] == "checkpoint"] == [2, 4, 6]
+
+
+def test_doing_the_same_epoch_again_and_again_is_no_advance(bench):
+    def same_epoch(step, state):
+        torch.save({**state, "step": 1}, "out/last.pt")
+
+    advances = []
+    for _ in range(3):
+        bench.run(script(same_epoch))
+        advances.append(bench.decide()[1].advanced)
+    assert (advances[0], advances[-1]) == (True, False)
 
 
 @pytest.mark.parametrize(("cause", "expected"), [("hang", 4), ("preempted", 6)])
@@ -384,3 +391,32 @@ def test_the_wrapped_calls_still_behave_like_built_ins(bench):
         assert os.unlink in os.supports_dir_fd
 
     assert bench.run(use) == [0]
+
+
+def test_a_declared_file_that_is_overwritten_in_place_is_protected(bench):
+    def save(step, state):
+        with open("out/state.bin", "wb") as file:
+            if step == 6:
+                os._exit(9)
+            file.write(b"step %d" % step)
+        api.checkpoint_saved("out/state.bin")
+
+    bench.run(script(save))
+    assert Path(bench.decide()[1].checkpoint).read_bytes() == b"step 4"
+
+
+def test_a_bad_save_into_the_folder_of_the_logs_moves_only_its_own_files(bench):
+    import torch.distributed.checkpoint as dcp
+
+    class Fatal:
+        def __reduce__(self):
+            os._exit(9)
+
+    os.mkdir("out")
+    for name in ("log.txt", "pretrained.pt"):
+        Path("out", name).write_text("mine")
+        os.utime(Path("out", name), (1e9, 1e9))
+    bench.run(script(lambda step, state: dcp.save({"model": state["model"], "x": Fatal()}, checkpoint_id="out")))
+    assert bench.decide()[1].checkpoint is None
+    assert bench.skipped
+    assert {"log.txt", "pretrained.pt"} <= set(os.listdir("out"))

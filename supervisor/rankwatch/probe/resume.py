@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from . import hooks, state
+import os
+
+from . import api, hooks, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,10 +14,25 @@ if TYPE_CHECKING:
 
 def install() -> None:
     hooks.when_imported("argparse", _watch_parsers)
-    if "resume" in state.plan:  # the script may read its checkpoint without torch, or before importing it
+    hooks.wrap(api, "checkpoint_saved", _protecting)
+    if state.plan.get("checkpoint"):  # the script may read it without torch, or before importing that
         from . import files
 
         files.install()
+
+
+def _protecting(declare: Callable[[str], None]) -> Callable[[str], None]:
+    def protect_from_now_on(path: str) -> None:
+        from . import files, protect
+
+        files.install()
+        protect.remember(os.path.abspath(path))
+
+    def checkpoint_saved(path: str) -> None:
+        declare(path)
+        hooks.attempt(protect_from_now_on, path)
+
+    return checkpoint_saved
 
 
 def _watch_parsers(argparse: ModuleType) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Finding, Json, Verdict
 from rankwatch.probe.keep import is_inside
-from rankwatch.recover.checkpoints import repair, verification
+from rankwatch.recover.checkpoints import aftermath, repair, verification
 from rankwatch.recover.checkpoints.activity import SaveActivity
 from rankwatch.recover.checkpoints.catalog import GONE, Catalog, Choice
 from rankwatch.recover.checkpoints.handover import Handover, find_handover, is_further, probe_plan, what_resets
@@ -22,8 +22,6 @@ from rankwatch.recover.plan import Plan
 from rankwatch.text import duration
 from rankwatch.watch.state import Event
 
-_ORDERLY = ("time_limit", "preempted", "terminated", "none")
-_CLOCK_SLACK = 1.0  # between a file's time and ours
 _MOST_CANDIDATES = 8
 _MOST_REPORTED = 3
 # Ranks that never wait for each other can go on saving long after a fault.
@@ -37,7 +35,7 @@ class Resume(Feature):
         self._memory: Json = job.memory.setdefault("checkpoints", {})
         began = time.time() - (time.monotonic() - job.attempt.started)
         # Every key is there from the start, since the tracker's thread writes while the loop's copies.
-        blank = {"since": began - _CLOCK_SLACK, "catalog": {}, "script": {}, "furthest": None, "base_step": 0}
+        blank = {"since": began - aftermath.CLOCK_SLACK, "catalog": {}, "script": {}, "furthest": None, "base_step": 0}
         self._memory.update({**blank, **self._memory})
         self._keep_in = os.path.join(os.path.abspath(job.run_dir), "kept")
         self._folder = job.settings.checkpoint_dir and os.path.abspath(
@@ -56,7 +54,7 @@ class Resume(Feature):
         self._verdict: Verdict | None = None  # the one that the catalog has been brought up to date with
         self._trained_for = 0.0
         self._ticked_at: float | None = None
-        self._looked_at_start = self._warned = self._carried_out = False
+        self._looked_at_start = self._warned = self._carried_out = self._corrupt_before = False
 
     # While the attempt runs.
 
@@ -220,7 +218,9 @@ class Resume(Feature):
                 self._report_skipped(choice)
                 self._tracker.note_unreported_copies()
                 plan.notes += repair.put_back(catalog, chosen)
-                plan.notes += repair.clear_away(catalog, choice, not exact or bool(self._loads.damaged()))
+                plan.notes += repair.clear_away(
+                    catalog, choice, not exact or bool(self._loads.damaged()), self._memory["since"]
+                )
                 linked = False
                 if chosen is None or not chosen.full or chosen.inherited:
                     notes, linked = repair.preserve(catalog, chosen, self._memory["since"])
@@ -231,7 +231,9 @@ class Resume(Feature):
         self._memory["script"]["linked"] = linked or self._memory["script"].get("linked", False)
         plan.probe.setdefault("resume", {}).update(keep_in=self._keep_in, linked=self._memory["script"]["linked"])
         if chosen is not None and plan.advanced:
-            self._memory["furthest"] = {name: getattr(chosen, name) for name in ("time", "step", "position", "family")}
+            self._memory["furthest"] = {
+                name: getattr(chosen, name) for name in ("time", "step", "steps", "position", "family")
+            }
         self._memory["base_step"] = (chosen.step or 0) if chosen and chosen.grade != Grade.WEIGHTS else 0
         self._carried_out = True
 
@@ -274,52 +276,19 @@ class Resume(Feature):
             self._requeued = False
         if self._folder and not (seen_here and catalog.has_any_within()):
             catalog.look_in(self._folder, self._memory["since"])
-        self._mark_suspects(verdict, plan)
+        if attempt.fault_at is not None and not aftermath.is_orderly(verdict, plan):
+            fault_time = time.time() - (time.monotonic() - attempt.fault_at)
+            aftermath.mark_suspects(catalog, self._tracker.ledger, attempt.fault_at, fault_time)
         self._learn_from_failed_load(verdict, plan)
 
-    def _mark_suspects(self, verdict: Verdict, plan: Plan) -> None:
-        attempt = self.job.attempt
-        if attempt.fault_at is None or verdict.cause in _ORDERLY or plan.planned or verdict.details.get("planned"):
-            return
-        bursts = {burst.name: burst for burst in self._tracker.ledger.bursts}
-        fault_time = time.time() - (time.monotonic() - attempt.fault_at)
-        for entry in self._catalog.checkpoints:
-            burst = bursts.get(entry.burst or "")
-            # The time of one that was found on disk is that of its last byte.
-            late = (
-                burst.began_at > attempt.fault_at
-                if burst
-                else entry.time > fault_time + _CLOCK_SLACK * (not entry.burst)
-            )
-            if entry.problem is None and late:
-                entry.problem, entry.suspect = "was written after the fault began", True
-            elif entry.problem is None and burst and entry.handling and not entry.closed:
-                entry.problem, entry.suspect = f"was written while the script was failing with {entry.handling}", True
-
     def _learn_from_failed_load(self, verdict: Verdict, plan: Plan) -> None:
-        chosen, loads, script = self._choice.checkpoint, self._loads, self._memory["script"]
-        if verdict.cause == "checkpoint_corrupt":
-            damaged = loads.damaged()
-            if not damaged and chosen and not self.job.attempt.steps:
-                damaged = {next(iter(chosen.members), chosen.path): verdict.summary}
-            for path, error in damaged.items():
-                self._catalog.mark_unloadable(path, error)
-            if damaged and self._memory["script"].get("corrupt_before"):
-                plan.tuned.append("passing over another unloadable checkpoint")
-            script["corrupt_before"] = True
-            return
-        script["corrupt_before"] = False
-        if chosen and verdict.cause == "user_exception" and not self.job.attempt.steps:
-            wanted = loads.form_wanted(chosen.path)
-            if wanted and not script.get("wants"):
-                script["wants"] = wanted
-                plan.tuned.append(f"given as a {wanted}")
-            elif not chosen.closed and chosen.burst and chosen.family not in self._catalog.shapes:
-                # The first of its series: nothing has shown yet which files make it whole.
-                chosen.problem = f"may be incomplete: the script failed to resume from it ({verdict.summary})"
-                plan.tuned.append("passing over that checkpoint")
-            elif not chosen.full and (loads.read or loads.failed):
-                script["refuses_weights"] = True
+        given = None if self.job.attempt.steps else self._choice.checkpoint
+        script, corrupt = self._memory["script"], verdict.cause == "checkpoint_corrupt"
+        if corrupt and aftermath.blame_corrupt(self._catalog, verdict, self._loads, given) and self._corrupt_before:
+            plan.tuned.append("passing over another unloadable checkpoint")  # or it would count as a repeat
+        elif given and verdict.cause == "user_exception":
+            plan.tuned += filter(None, [aftermath.learn_from_failed_start(self._catalog, self._loads, given, script)])
+        self._corrupt_before = corrupt
 
     def _stop_if_all_is_lost(self, verdict: Verdict, plan: Plan) -> None:
         if self._choice.checkpoint is not None:

@@ -45,6 +45,8 @@ class Catalog:
             found = before  # the disk shows less of it now than it did then
         else:
             found = self.survey.of_burst(burst, base_step + burst.steps + 1)
+            # A hidden one is a library's scratch file, such as that of Lightning's learning-rate search.
+            found = [entry for entry in found if entry.declared or not os.path.basename(entry.path).startswith(".")]
         self.checkpoints = [entry for entry in self.checkpoints if entry.burst != burst.name]
         for checkpoint in found:
             checkpoint.burst, checkpoint.time, checkpoint.steps = burst.name, burst.time, burst.steps

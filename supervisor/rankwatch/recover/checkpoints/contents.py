@@ -22,7 +22,7 @@ _INTEGER = rb"(K.|M..|J....)"
 _OPTIMIZER = re.compile(rb"param_groups|exp_avg|optimizer_state(?:_dict|s)?[qr\x94]")
 _WEIGHTS = re.compile(rb"(?:weight|bias|[\x00\x05]model|model_state(?:_dict)?|[\x00\x0a]state_dict)[qr\x94]")
 _BARE_OPTIMIZER = re.compile(rb"\x80.(?:\x95.{8})?\}" + _MEMO + rb"\((?:X\x05\0\0\0|\x8c\x05)state[qr\x94]", re.DOTALL)
-STEP_KEYS = ("global_step", "global_steps", "iteration", "iter", "iter_num", "num_updates", "step", "steps", "it")
+STEP_KEYS = ("global_step", "global_steps", "iteration", "iter", "iter_num", "num_updates", "step")
 EPOCH_KEYS = ("epoch", "start_epoch", "next_epoch", "EPOCHS_RUN")
 _LAYOUTS = {b"pytorch-lightning_version": "lightning", b"message_hub": "mmengine", b"mmcv_version": "mmcv"}
 

@@ -69,6 +69,8 @@ def is_further(checkpoint: Checkpoint, before: Json | None, job_counts_steps: bo
     if checkpoint.inherited or (before is not None and checkpoint.time <= before["time"]):
         return False
     if checkpoint.position and before and before["position"] and checkpoint.family == before["family"]:
+        if checkpoint.position == before["position"]:  # a setting of that name, or the same epoch done again
+            return checkpoint.steps not in (0, before["steps"])
         return bool(checkpoint.position > before["position"])
     if checkpoint.step is None or not (job_counts_steps or checkpoint.step):
         return True

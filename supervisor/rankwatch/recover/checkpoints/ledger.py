@@ -76,6 +76,10 @@ class Ledger:
             self.move_on(event["pid"], event["moment"])
 
     def declare(self, event: Event) -> None:
+        for burst in self.bursts if event["steps"] else ():
+            if (burst.declared, burst.steps) == (event["path"], event["steps"]):  # each rank may say so
+                burst.changed = True
+                return
         own = [burst for burst in self.bursts if event["pid"] in burst.writers and burst.steps == event["steps"]]
         burst = own[-1] if own and not own[-1].declared else self._add(event, event["steps"])
         burst.declared, burst.changed = event["path"], True

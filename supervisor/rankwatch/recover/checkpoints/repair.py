@@ -34,7 +34,7 @@ def put_back(catalog: Catalog, chosen: Checkpoint | None) -> list[str]:
     return notes
 
 
-def clear_away(catalog: Catalog, choice: Choice, script_picks: bool) -> list[str]:
+def clear_away(catalog: Catalog, choice: Choice, script_picks: bool, since: float = 0) -> list[str]:
     """A bad folder always goes: the next save of that name would mix with it, or be refused."""
     good = [entry for entry in catalog.latest_of_each_family() + catalog.ranked()[:4] if entry is not choice.checkpoint]
     spared = [entry for entry in good if all(not entry.shares_a_name_with(bad) for bad in choice.skipped)]
@@ -43,7 +43,7 @@ def clear_away(catalog: Catalog, choice: Choice, script_picks: bool) -> list[str
     for bad in choice.skipped:
         if bad.problem == GONE or not (script_picks or bad.folder):
             continue
-        moved = catalog.shelf.set_aside(bad, spared)
+        moved = catalog.shelf.set_aside(bad, spared, since if bad.time >= since else 0)
         if moved:
             notes.append(f"{shown(bad.path)} was moved to {shown(moved)}.")
             if choice.checkpoint is None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable
 
@@ -73,15 +74,15 @@ class Shelf:
                 files[path] = keep.signature_of(path) or signature
         return displaced if restored else None
 
-    def set_aside(self, bad: Checkpoint, spared: Iterable[Checkpoint]) -> str | None:
-        """Move a bad checkpoint out of the script's sight, and return where to."""
+    def set_aside(self, bad: Checkpoint, spared: Iterable[Checkpoint], since: float) -> str | None:
+        """Move a bad checkpoint out of the script's sight, and return where to. Files older than `since` stay."""
         needed = {path for good in spared for path in (*good.members, *good.companions)}
         stamp = _stamp(bad.time)
-        if bad.folder and not any(keep.is_inside(path, bad.folder) for path in needed):
+        if bad.folder and _holds_nothing_else(bad) and not any(keep.is_inside(path, bad.folder) for path in needed):
             sources = [bad.folder]
         else:
             unchanged = [path for path, signature in bad.members.items() if self.locate(path, signature) == path]
-            sources = [path for path in unchanged if path not in needed]
+            sources = [path for path in unchanged if path not in needed and bad.members[path][1] / 1e9 >= since]
         moved = None
         for source in filter(os.path.lexists, sources):
             target = _destination(bad.folder or source, "skipped", stamp, source)
@@ -148,6 +149,13 @@ class Shelf:
 
     def _places(self, path: str) -> list[str]:
         return ([self.preferred] if self.preferred else []) + keep.hiding_places(path)
+
+
+def _holds_nothing_else(checkpoint: Checkpoint) -> bool:
+    """A script can also save its state straight into the folder of its logs, or the one that it runs in."""
+    folder = checkpoint.folder or ""
+    named_for_it = names.is_step_folder(folder, sys.maxsize) or keep.is_temporary(folder) or folder.endswith(".ckpt")
+    return named_for_it and not keep.is_inside(os.getcwd(), folder)
 
 
 def _link(source: str, target: str) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,8 @@ _MOST_FILES = 20_000
 _MOST_PARTS = 256  # a rank that writes more in one step is filling a cache
 _MOST_ENTRIES = 200_000
 _HIGHEST_STEP = 999_999
+_CLOCK_SKEW = 60.0  # between this node and a file server
+_LONGEST_SEARCH = 10.0  # the working folder may hold a data set
 
 
 @dataclass
@@ -44,7 +47,9 @@ class Survey:
                 loose.setdefault(path, None)
         for folder in {os.path.dirname(path) for path in loose} if not burst.superseded else ():
             if names.is_step_folder(folder, highest_step):  # with the parts that were written unseen
-                written = _latest(filter(holds_tensors, _list(folder, _MOST_FILES)[0]), burst.time - 60, _MOST_PARTS)
+                written = _latest(
+                    filter(holds_tensors, _list(folder, _MOST_FILES)[0]), burst.time - _CLOCK_SKEW, _MOST_PARTS
+                )
                 loose = {**dict.fromkeys(written), **loose}
         for checkpoint in group_parts(self._parts(loose, burst), True, highest_step):
             self._add_companions(checkpoint, burst)
@@ -61,8 +66,11 @@ class Survey:
         found = group_parts(self._parts({path: signature}, None), True, _HIGHEST_STEP)
         return found[0] if found else None
 
-    def of_folder(self, folder: str, since: float, depth: int = 3, most: int = 8) -> list[Checkpoint]:
+    def of_folder(
+        self, folder: str, since: float, depth: int = 3, most: int = 8, deadline: float | None = None
+    ) -> list[Checkpoint]:
         """The checkpoints below `folder` written after `since`: the `most` latest of each series."""
+        deadline = deadline or time.monotonic() + _LONGEST_SEARCH
         files, folders = _list(folder)
         layout = layout_of([os.path.basename(path) for path in files])
         # Trainer also leaves training_args.bin and trainer_state.json beside its checkpoints.
@@ -73,8 +81,9 @@ class Survey:
         else:
             recent = _latest(filter(holds_tensors, files), since, most * self.world_size)
             found = group_parts(self._parts(dict.fromkeys(recent), None), False, _HIGHEST_STEP)
-            for inner in _latest(folders, 0, most)[:64] if depth else ():
-                found += self.of_folder(inner, since, depth - 1, most)
+            for inner in _latest(folders, 0, most)[: 8 * most] if depth else ():
+                if time.monotonic() < deadline:
+                    found += self.of_folder(inner, since, depth - 1, most, deadline)
         for checkpoint in found:
             checkpoint.time = max((signature[1] for signature in checkpoint.members.values()), default=0) / 1e9
         return [checkpoint for checkpoint in found if checkpoint.time >= since and checkpoint.members]
@@ -127,6 +136,9 @@ class Survey:
         files = {} if burst and burst.superseded else _walk(folder)
         if burst:
             reported = {**burst.companions, **burst.files}
+            if not names.is_step_folder(folder, _HIGHEST_STEP):  # it may hold much else
+                began = min([burst.time, *(entry[1] / 1e9 for entry in reported.values() if entry)]) - _CLOCK_SKEW
+                files = {p: s for p, s in files.items() if s[1] / 1e9 >= began and not names.is_export(p)}
             files.update({path: entry for path, entry in reported.items() if entry and is_inside(path, folder)})
         located = {path: self.shelf.locate(path, signature) for path, signature in files.items()}
         # A file that has changed since is judged as it is now, unless a later save is what changed it.
