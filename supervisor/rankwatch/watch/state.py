@@ -14,6 +14,7 @@ from rankwatch.recover.plan import Plan
 Event = Json
 
 _KEPT_OF_EACH_KIND = 256
+_KEPT_READINGS = 4
 _FATAL_SIGNALS = {"Segm": signal.SIGSEGV, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL, "Floating": signal.SIGFPE}
 
 
@@ -82,7 +83,10 @@ class AttemptState:
     def apply(self, event: Event) -> None:
         kind = event["kind"]
         if kind != "pulse":
-            self._recent.setdefault(kind, deque(maxlen=_KEPT_OF_EACH_KIND)).append(event)
+            is_reading = kind.endswith("_sample") and kind != "operations_sample"  # of which every rank sends one
+            self._recent.setdefault(kind, deque(maxlen=_KEPT_READINGS if is_reading else _KEPT_OF_EACH_KIND)).append(
+                event
+            )
         if kind == "hello":
             fields = (event["pid"], event["role"], event["parent"], event["executable"], event["at"], event["rank"])
             self.processes[event["pid"]] = Process(*fields, outermost=event.get("outermost", False))
