@@ -66,9 +66,9 @@ class Node:
         plan: Json = {"stop": None, "planned": False, "changes": {}, "tuned": [], "notes": []}
         self.steps = [
             ("verdict", agreement.bare_report(verdict.to_json())),
-            ("restored", True),
+            ("restored", 3600.0),
             ("checkpoint#0", {"candidates": CHECKPOINTS, "resumes": True}),
-            ("advanced", True),
+            ("adopted", {"advanced": True, "handover": "arguments"}),
             ("plan", plan),
             ("decision", {"action": "restart", "reason": "", "delay": 0.0, "record": {}}),
             ("ready", None),

@@ -88,8 +88,8 @@ def test_killed_helpers_are_replaced_and_end_with_a_killed_supervisor(nodes):
     for node in runs:
         node.wait_for(lambda node=node: len(node.events("attempt_started")) == 2, "the restart")
     assert [node.events("attempt_ended")[0]["verdict"]["ranks"] for node in runs] == [[1], [1]]
+    assert all(helpers(node) for node in runs)
     for node in runs:
-        assert helpers(node)
         node.process.kill()
         wait_until(lambda node=node: not node.processes(), "nothing is left")
 
@@ -136,11 +136,12 @@ def test_an_elastic_job_grows_and_shrinks_without_using_a_restart(nodes):
     launcher = (*nodes.c10d("1:2")[:-2], "--rdzv_conf=last_call_timeout=8", "--nproc_per_node=1")
     options = {"launcher": launcher, "RANKWATCH_MAX_RESTARTS": 0, "RANKWATCH_NODE_TIMEOUT": 15}
     first = nodes.start(0, *FOR_EVER, **options)
-    nodes.wait_until_training(first)
+    nodes.wait_until_training(first, steps=7)
     second = nodes.start(1, *FOR_EVER, **options)
     first.wait_for(lambda: any(start["step"] for start in starts(nodes.folder, 1)), "both nodes have resumed")
     nodes.wait_until_training(first, second, steps=steps_taken(nodes.folder) + 6)
     before = starts(nodes.folder)
+    assert before[-1]["step"] == starts(nodes.folder, 1)[-1]["step"]
     nodes.kill(second)
     first.wait_for(lambda: len(starts(nodes.folder)) > len(before), "the first node goes on alone")
     assert starts(nodes.folder)[-1]["step"] > before[-1]["step"] > 0

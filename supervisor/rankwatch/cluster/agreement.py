@@ -58,8 +58,8 @@ def ended_for_another(summary: str = "The attempt was ended because another node
     return Verdict("peer_lost", summary=summary, confidence="low", details={"elsewhere": True})
 
 
-def regrouped(summary: str) -> Verdict:
-    return Verdict(REGROUPED, summary=summary)
+def regrouped(summary: str, orderly: bool = True) -> Verdict:
+    return Verdict(REGROUPED, summary=summary, details={"planned": orderly})
 
 
 def bare_report(verdict: Json) -> Json:
@@ -74,8 +74,10 @@ def combine(step: str, answers: Sequence[Answer], gaps: Gaps) -> Any:
         return {"verdict": one_verdict(answers, gaps).to_json(), "obstacle": gaps.obstacle}
     if step.partition("#")[0] == "checkpoint":
         return one_checkpoint(answers)
-    if step == "advanced":
-        return any(answer.value for answer in answers)
+    if step == "restored":  # each answers with how long it has known the job
+        return max(answer.value for answer in answers)
+    if step == "adopted":
+        return {name: max(answer.value[name] for answer in answers) for name in ("advanced", "handover")}
     if step == "plan":
         return one_plan(answers, gaps)
     if step == "decision":
@@ -144,7 +146,8 @@ def one_verdict(answers: Sequence[Answer], gaps: Gaps) -> Verdict:
     silent = [] if any(a.value["outlived"] for a in answers) else [gone for gone in gaps.gone if not gone.reason]
     if gaps.regrouped and first.is_consequence and (gaps.gone or first.weight >= 2):
         change = f"{_names(gaps.gone)} left the job" if gaps.gone else "A node joined the job"
-        return regrouped(f"{_capital(change)}, which goes on with {len(answers)} node{'s' * (len(answers) > 1)}.")
+        left = f"{len(answers)} node{'s' * (len(answers) > 1)}"
+        return regrouped(f"{_capital(change)}, which goes on with {left}.", orderly=not gaps.gone)
     if silent and first.weight >= 0 and not gaps.regrouped:
         return _node_failure(silent, gaps, [report for report in reports if not report.is_consequence])
     if gaps.absent and first.is_consequence and not any(answer.value["met"] for answer in answers):

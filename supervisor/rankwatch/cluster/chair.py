@@ -174,6 +174,7 @@ class Chair:
         lost = [seat for seat in self.seats.values() if not seat.state["farewell"] and not self._is_here(seat, now)]
         return {
             "ending": max(endings),
+            "grew": self._grew_in,
             "stalled": now < self._looks_until or any(state["stalled"] for state in here.values()),
             "saving": [member for member, state in here.items() if state["saving"]][:2],  # one may be the reader
             "lost": [self._name(seat) for seat in lost[:4]],

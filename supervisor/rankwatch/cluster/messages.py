@@ -84,6 +84,7 @@ _PLAN = {
     "tuned": [str],
     "notes": [str],
 }
+_ADOPTED = {"advanced": bool, "handover": str}
 _CHECKPOINT = {"path": str, "step": Maybe(int), "seen": bool}
 # For each step of an agreement: what a member answers, and what the result is. "step#2" is a second try.
 STEPS: dict[str, tuple[Any, Any]] = {
@@ -91,12 +92,12 @@ STEPS: dict[str, tuple[Any, Any]] = {
         _REPORT,
         {"verdict": VERDICT, "obstacle": Maybe(str)},
     ),
-    "restored": (bool, bool),
+    "restored": (float, float),
     "checkpoint": (
         {"candidates": [_CHECKPOINT], "resumes": bool},
         {"path": Maybe(str), "step": Maybe(int), "is_best": bool, "stop": Maybe(str)},
     ),
-    "advanced": (bool, bool),
+    "adopted": (_ADOPTED, _ADOPTED),
     "plan": (_PLAN, _PLAN),
     "decision": (_DECISION, _DECISION),
     "ready": (Maybe(str), Maybe(str)),
@@ -140,6 +141,7 @@ _TOPICS: dict[str, Any] = {
     "roster": {"host": str, "ranks": [int], "members": MapOf((Maybe(int), int))},
     "status": {
         "ending": int,
+        "grew": int,
         "stalled": bool,
         "saving": [str],
         "lost": [str],

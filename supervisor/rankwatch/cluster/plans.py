@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any, Callable
 
 from rankwatch.cluster.messages import fits
@@ -19,12 +20,17 @@ _PAUSE_BETWEEN_LOOKS = 2.0  # a network file system may show another node's file
 _LONGEST_DELAY = 3600.0
 
 
-def agree_on_checkpoint(job: Job, plan: Plan, ask: Ask) -> None:
+def agree_on_checkpoint(job: Job, plan: Plan, ask: Ask) -> str:
+    """Returns how the others hand it to the script, if this node does not know that way: "arguments" or "call"."""
     resume = job.feature(Resume)
     if resume is not None:
         _unless_unreadable(resume.restore_best, plan)
-    if ask("restored", True) is None:
-        return
+    known = job.memory.get("checkpoints", {})
+    age = ask("restored", time.time() - known.get("since", time.time()))
+    if age is None:
+        return ""
+    if "since" in known:  # a node that came late must also look at what was saved before
+        known["since"] = min(known["since"], time.time() - age)
     resumes = plan.checkpoint is not None
     for look in range(_LOOKS):
         if look:
@@ -38,7 +44,7 @@ def agree_on_checkpoint(job: Job, plan: Plan, ask: Ask) -> None:
         )
         agreed = ask(f"checkpoint#{look}", {"candidates": found, "resumes": resumes})
         if agreed is None:
-            return
+            return ""
         if agreed["is_best"]:
             break
     path, step = agreed["path"], agreed["step"]
@@ -48,7 +54,12 @@ def agree_on_checkpoint(job: Job, plan: Plan, ask: Ask) -> None:
         plan.stop(agreed["stop"])
     elif resume is not None and not resume.adopt(plan, path, step):
         plan.stop(f"{path} is no longer there")
-    plan.advanced = bool(ask("advanced", plan.advanced))
+    own = "arguments" if plan.arguments else "call" if plan.probe.get("resume", {}).get("call") else ""
+    adopted = ask("adopted", {"advanced": plan.advanced, "handover": own})
+    if adopted is None:
+        return ""
+    plan.advanced = adopted["advanced"]
+    return "" if own else str(adopted["handover"])
 
 
 def _unless_unreadable(action: Callable[[], None], plan: Plan) -> None:

@@ -25,7 +25,6 @@ from rankwatch.watch.output_log import own_signatures
 from rankwatch.watch.state import Event
 
 _AT_WORK = ("training", "working", "saving", "loading data")
-_MOST_REGROUPINGS = 2  # without a checkpoint between them
 
 
 class Team(Feature):
@@ -39,7 +38,8 @@ class Team(Feature):
         self._verdict = Verdict("none")
         self._plan = Plan()
         self._outlived: set[str] = set()  # silent members without which the job went on
-        self._regroupings = 0
+        self._unknown_handover = ""
+        self._has_seen_script = False
         membership = membership_of(job.command, job.settings)
         if membership is None:
             return
@@ -91,6 +91,7 @@ class Team(Feature):
         contact, kind, attempt = self._contact, event["kind"], self.job.attempt
         if contact is None or self._independent:
             return
+        self._regroup_once_learnt(event)
         if kind == NEWS_EVENT:
             contact.keep_up()
             self._follow_others(contact)
@@ -98,11 +99,8 @@ class Team(Feature):
             contact.share_views(event["views"], event["stalled"])
         elif kind == "rank":
             contact.update(ranks=sorted(attempt.ranks))
-            self._regroup_if_rescaled(contact, event)
         elif kind == "group_sample":
             self._has_groups = True
-        elif kind == "checkpoint":
-            self._regroupings = 0
         elif kind == "first_step" and not self._is_coupled(contact):
             self._go_own_way(contact)
         # An echo waits until the verdict, so that a culprit elsewhere has time to finish failing.
@@ -122,6 +120,7 @@ class Team(Feature):
         self._note_role()
         self._note_meeting(contact)
         self._follow_others(contact)
+        self._regroup_if_rescaled(contact)
         self._mind_the_absent(contact)
         self._mind_the_silent(contact, now)
 
@@ -151,11 +150,21 @@ class Team(Feature):
         if self._running and attempt.fault_at is None and attempt.status is None and not failures.faults(attempt):
             self.job.end_attempt(verdict)
 
-    def _regroup_if_rescaled(self, contact: Contact, rank: Event) -> None:
-        """torchrun has started its ranks again for a new node, without the checkpoint that we would give them."""
-        earlier = [p for p in self.job.attempt.processes.values() if p.role == "rank" and p.signals and not p.alive]
-        if contact.membership.elastic and earlier and self._regroupings < _MOST_REGROUPINGS:
-            self._end(agreement.regrouped(f"A node joined the job, which now has {rank['world_size']} ranks."))
+    def _regroup_if_rescaled(self, contact: Contact) -> None:
+        """torchrun ends its ranks to let a node in. It would start them again without the latest checkpoint."""
+        if contact.status.get("grew") == contact.state["round"] and self.job.stop_signal is None:
+            ranks = (process for process in self.job.attempt.processes.values() if process.role == "rank")
+            if any(rank.signals for rank in ranks):
+                self._end(agreement.regrouped("A node joined the job."))
+
+    def _regroup_once_learnt(self, event: Event) -> None:
+        """A node takes no command line from another, so a new one must first see how its own ranks resume."""
+        if not self._unknown_handover:
+            return
+        shown = {"options_sample": "arguments", "save_sample": "call" if event.get("op") == "training" else ""}
+        if shown.get(event["kind"]) == self._unknown_handover or self.job.attempt.steps:
+            self._has_seen_script = True
+            self._end(agreement.regrouped(f"{self.job.host} is new to the job, and has now seen how it resumes."))
 
     def _note_meeting(self, contact: Contact) -> None:
         """Once the ranks have met, every node is there, whether or not its supervisor can be heard."""
@@ -258,10 +267,11 @@ class Team(Feature):
             return
         if verdict.cause == agreement.REGROUPED:
             plan.planned = True
-            self._regroupings += 1
         if not self._in_use:  # requeued, and the scheduler starts all nodes at once
             self._contact.grow_impatient()
-        plans.agree_on_checkpoint(self.job, plan, self._ask)
+        self._unknown_handover = plans.agree_on_checkpoint(self.job, plan, self._ask)
+        if self._unknown_handover and self._has_seen_script:
+            plan.stop("it is not known how to give the script its checkpoint: pass --resume-arg")
         plans.agree_on_tuning(self.job, plan, self._ask)
         self._stop_if_apart(plan)
 
