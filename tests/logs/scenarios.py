@@ -236,6 +236,9 @@ IN_ONE_PROCESS = {
     "every rank refuses its arguments": (
         "train.py: error: unrecognized arguments: --fast\n" * 2 + gives_up({0: 2, 1: 2}), "environment_error", [0, 1], "--fast",
     ),
+    "lightning starts its own ranks in one srun task": (
+        prefixed("0: ", traceback(KEY) + "[rank: 2] Child process with PID 502 terminated with code 1."), "user_exception", [2], KEY,
+    ),
     "a submitit task knows its rank": (
         "submitit INFO - Starting with JobEnvironment(job_id=81, local_rank=1(4), node=1(2), global_rank=5(8))\n" + traceback(KEY),
         "user_exception", [5], KEY,
@@ -270,6 +273,11 @@ BETWEEN_RANKS = {
         START + watchdogs(0, 1, 3) + gives_up({0: -6}, [1, 2, 3]), "collective_timeout", [2], TIMEOUT,
     ),
     "one rank is silent, and the tail is cut": (watchdogs(1, 2, 3, prefix=False), "collective_timeout", [0], TIMEOUT),
+    "the first reports are cut off": (
+        watchdogs(0, 1).replace("] Watchdog", "] NCCL watchdog thread terminated with exception: Watchdog")
+        + gives_up({0: -6}, [1, 2]),
+        "collective_timeout", [], TIMEOUT,
+    ),
     "only the first waiter got to report": (
         watchdog(1) + gives_up({1: -6}, [0, 2, 3]), "collective_timeout", [], TIMEOUT,
     ),
@@ -391,6 +399,10 @@ FROM_OUTSIDE = {
     "preemption's first signal has no reason": (
         death_signal() + traceback(RESET, 1) + cancelled("PREEMPTION"), "preempted", [], "PREEMPTION",
     ),
+    "the job trains on through its grace period": (
+        cancelled("PREEMPTION") + steps(9) + death_signal() + "srun: error: n1: task 0: Killed\n", "preempted", [], "PREEMPTION",
+    ),
+    "the log ends in the grace period": (cancelled("TIME LIMIT") + steps(9), "time_limit", [], "TIME LIMIT"),
     "timeouts, since a node had died": (
         watchdogs(0, 1, 2, 3) + "srun: error: Node failure on n2\n" + cancelled("NODE FAILURE"),
         "node_failure", [], "Node failure on n2",

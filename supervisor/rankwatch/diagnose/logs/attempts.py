@@ -10,6 +10,7 @@ from rankwatch.diagnose.logs.signature import Depth
 
 _RESUMED = 5  # lines of progress after an end that mean a new attempt, not a flushed buffer
 _RESTARTED = 2  # the same, after torchrun reported a failure and did not give up
+_NO_GRACE = 50  # the same, after a scheduler's warning, which a job may outlast by some steps
 _SAME_FAILURE_S = 3600  # another node can notice a failure as late as its collective times out
 
 
@@ -32,8 +33,8 @@ def split(file: Stretch) -> list[Stretch]:
         failed = failed or _is_failure(event)
     attempts.append(current)
     # torchrun prints its table only when it gives up, so progress after a failure without one is a restart.
-    restarted = _from_scheduler(ending) or _by_torchrun(ending)
-    if ending and restarted and file.progress_after - ending.progress >= _enough_after(ending):
+    since = file.progress_after - ending.progress if ending else 0
+    if ending and ((_by_torchrun(ending) and since >= _RESTARTED) or (_from_scheduler(ending) and since >= _NO_GRACE)):
         current.progress_after = ending.progress
         attempts.append(Stretch([], ending.progress, file.progress_after, file.last_line))
     return _rejoin(attempts)
@@ -62,9 +63,10 @@ def _begins_anew(event: Event, ending: Event | None, progress_ahead: int, next_f
             return progress_ahead >= _RESUMED or bool(ending and (progress_ahead or isinstance(next_failure, Symptom)))
         if event.kind not in (Kind.FINISH, Kind.CLOSED):
             return False
-    if not ending or (isinstance(event, Exit) and event.reporter != "torchrun"):
+    if not ending or (isinstance(event, Exit) and not _by_torchrun(event) and not _from_scheduler(ending)):
         return False
-    return event.progress - ending.progress >= _enough_after(ending)
+    soon = _by_torchrun(ending) or (_from_scheduler(ending) and not isinstance(event, Mark))
+    return event.progress - ending.progress >= (_RESTARTED if soon else _RESUMED)
 
 
 def _starts_a_rank(mark: Mark) -> bool:
@@ -75,16 +77,12 @@ def _by_torchrun(ending: Event | None) -> bool:
     return isinstance(ending, Exit) and ending.reporter == "torchrun"
 
 
-def _enough_after(ending: Event) -> int:
-    return _RESTARTED if _by_torchrun(ending) else _RESUMED
-
-
 def _rejoin(attempts: list[Stretch]) -> list[Stretch]:
     """Undo cuts that fell between the nodes of one attempt: one started late, or their logs were concatenated."""
     joined = attempts[:1]
     for attempt in attempts[1:]:
         previous = joined[-1]
-        if _only_winds_down(attempt) or _another_node(previous, attempt):
+        if _only_winds_down(attempt) or _carries_out_the_stop(previous, attempt) or _another_node(previous, attempt):
             previous.events += attempt.events
             previous.progress_after, previous.last_line = attempt.progress_after, attempt.last_line
         else:
@@ -98,9 +96,7 @@ def _only_winds_down(attempt: Stretch) -> bool:
         return False
     if isinstance(failures[0], Exit) and failures[0].reporter == "launcher" and _table(attempt):
         return True  # --tee can print a rank's output between torchrun's first word on a failure and its table
-    first = attempt.events[0]
-    announced = isinstance(first, Mark) and (first.kind in (Kind.LAUNCH, Kind.RESTART) or _starts_a_rank(first))
-    if announced and failures[0].progress > attempt.progress_before:
+    if _is_announced(attempt) and failures[0].progress > attempt.progress_before:
         return False
     # Without a new start, the progress in between is buffered output that a dying rank flushed.
     faults = [fault_of(event) for event in failures if isinstance(event, Symptom)]
@@ -108,6 +104,25 @@ def _only_winds_down(attempt: Stretch) -> bool:
         isinstance(event, Exit) and cause_of_signal(-event.code) in ("killed", "segfault") for event in failures
     )
     return not crashed and all(fault.depth is Depth.ECHO for fault in faults)
+
+
+def _is_announced(attempt: Stretch) -> bool:
+    first = attempt.events[0] if attempt.events else None
+    return isinstance(first, Mark) and (first.kind in (Kind.LAUNCH, Kind.RESTART) or _starts_a_rank(first))
+
+
+def _carries_out_the_stop(previous: Stretch, attempt: Stretch) -> bool:
+    """Whether the job only trained on through its grace period, until the stop that had been announced."""
+    stops = {
+        fault_of(event).cause for event in previous.events if isinstance(event, Symptom) and _from_scheduler(event)
+    }
+    if not stops or not attempt.events or _is_announced(attempt):
+        return False
+    if any(isinstance(event, Mark) and event.kind is Kind.FINISH for event in attempt.events):
+        return False
+    faults = [fault_of(event) for event in attempt.events if isinstance(event, Symptom) and _is_failure(event)]
+    crashed = any(_by_torchrun(event) for event in attempt.events) and not faults
+    return not crashed and all(fault.cause in (*stops, "terminated") or fault.depth > Depth.FAULT for fault in faults)
 
 
 def _another_node(first: Stretch, second: Stretch) -> bool:

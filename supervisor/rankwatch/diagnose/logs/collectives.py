@@ -15,6 +15,7 @@ from rankwatch.model import Evidence
 from rankwatch.text import duration, name_ranks
 
 _GROUP_RANK = re.compile(r"[\[ )]Rank (\d{1,7})\]|Rank (\d{1,7}) successfully reached|\[(\d{1,7})\] is setting up NCCL")
+_RETHROWN = re.compile(r"terminated with exception|what\(\):")
 _GROUP = re.compile(r"\[PG (?:ID )?(\d{1,6})")
 _WORK = re.compile(r"WorkNCCL\((?:SeqNum=(\d{1,18}), )?OpType=(\w{1,40})(?:, NumelIn=(\d{1,18}))?")
 _POSITION = re.compile(r"ast enqueued (?:NCCL )?work: (-?\d{1,20}), last completed (?:NCCL )?work: (-?\d{1,20})")
@@ -59,6 +60,7 @@ class _Reports:
     lines: dict[int, Evidence] = field(default_factory=dict)
     subgroups: bool = False  # "Rank N" then counts within a group, and each group has its own numbers
     ambiguous: bool = False  # one "Rank N" stands for several processes
+    beheaded: bool = False  # the log starts after the first reports, so ranks may only seem silent
     cut_off: set[int] = field(default_factory=set)  # ranks that lost their peer when the first waiter gave up
     groups: set[int] = field(default_factory=set)
     text: str = ""
@@ -120,6 +122,8 @@ def _collect(faults: list[Fault], topology: Topology) -> _Reports:
                 reports.ambiguous = True
         reports.waiting.setdefault(rank, None)
     reports.text = "\n".join(texts)
+    if own and own[0].name.startswith("watchdog"):
+        reports.beheaded = own[0].name == "watchdog_position" or bool(_RETHROWN.search(texts[0]))
     lost = (topology.rank_of(fault.event) for fault in faults if fault.cause == "peer_lost" and fault.raised)
     reports.cut_off = {rank for rank in lost if rank is not None}
     return reports
@@ -186,7 +190,7 @@ def _find_late(reports: _Reports, topology: Topology) -> tuple[list[int], str, s
         if behind:
             return behind, "had not entered it", "high"
         waiting |= set(bystanders)
-    if topology.thinned:
+    if topology.thinned or reports.beheaded:
         return [], _CANNOT_TELL, "medium"
     waiting |= _ended_waiting(topology, anonymous=not reports.waiting)
 

@@ -127,6 +127,8 @@ class Inquiry:
     def _add_launchers_view(self, verdict: Verdict) -> None:
         topology = self._topology
         verdict.hosts = topology.hosts_of(verdict.ranks) if verdict.ranks else []
+        if verdict.ranks and topology.assumed_one_node and not any(f.event.origin.rank is not None for f in self._live):
+            verdict.notes.append("The log gives local ranks only; they are the global ones if the job had one node.")
         first = next((entry for entry in topology.exits if entry.reporter == "torchrun"), None)
         blamed = topology.rank_of(first) if first else None
         if not first or blamed is None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.diagnose.logs.events import Event, Exit, Kind, Mark, Stretch
 
-_LAUNCHERS = ("torchrun", "table", "launcher", "spawn")
+_LAUNCHERS = ("torchrun", "table", "launcher", "spawn", "lightning")
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Topology:
         self.exits = [event for event in self._events if isinstance(event, Exit)]
         self.files_with_exits = {entry.evidence.source for entry in self.exits}
         self.table = [entry for entry in self.exits if entry.reporter == "table" and entry.rank is not None]
+        self.assumed_one_node = False  # set once a local rank had to be taken as global
         self.thinned = any(mark.kind is Kind.THINNED for mark in marks)
         self.stopped = {mark.number for mark in marks if mark.kind is Kind.CLOSED}
         self.world = max((mark.number for mark in marks if mark.kind is Kind.WORLD), default=None)
@@ -127,6 +128,7 @@ class Topology:
             same = (known for writer, known in self._offsets.items() if node in (writer[1:], (None, None)))
             offsets = {offset for known in same for offset in known}
         if not offsets:
+            self.assumed_one_node = not self.several_nodes
             return None if self.several_nodes else local
         if len(offsets) > 1:
             offsets = {entry.rank - local for entry in self.table if entry.local == local and entry.rank is not None}
