@@ -161,3 +161,12 @@ def test_ends_with_the_weights_of_a_resume_by_hand(tmp_path, ranks, command, fau
     resumed = without_rankwatch(manual, ranks, *command, *([*by_hand, path] if by_hand else []), BY_HAND=path)
     assert resumed.returncode == 0, resumed.stderr
     assert weights(watched) == weights(manual)
+
+
+@pytest.mark.slow
+def test_mmengine_resumes_from_the_checkpoint_that_it_had_just_deleted(tmp_path):
+    pytest.importorskip("mmengine")
+    job = run(tmp_path, *launch(1), JOBS / "with_mmengine.py", env={**SAVING, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": 1})
+    assert job.status == 0, job.stderr
+    assert resumed_from(job) == [None, "out/epoch_2.pth"]
+    assert steps(tmp_path) == [*range(1, 13), *range(9, 17)]

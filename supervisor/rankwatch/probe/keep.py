@@ -6,6 +6,7 @@ consisted of can find its parts again, on any node.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import stat
@@ -87,7 +88,8 @@ def keep(path: str, signature: list[int], preferred: str | None, in_place: bool,
     With `in_place`, the script is about to write into this very file. `outside` is a tree that it is about to delete.
     """
     real = os.path.realpath(path)
-    for place in ([preferred] if preferred else []) + hiding_places(path):
+    # Twice, since the supervisor removes the folder whenever it has emptied it.
+    for place in ([preferred] * 2 if preferred else []) + hiding_places(path):
         if not can_hide_in(place, os.path.dirname(real)) or (outside and is_inside(place, outside)):
             continue
         kept = os.path.join(place, kept_name(path, signature))
@@ -117,13 +119,13 @@ def detach(path: str) -> None:
         os.close(descriptor)
 
 
-def discard(kept: str) -> None:
-    """Remove one of our own copies, and its folder with the last one."""
-    try:
+def discard(kept: str, tidy: bool = True) -> None:
+    """Remove one of our own copies, and with `tidy` its folder with the last one."""
+    with contextlib.suppress(OSError):
         _unlink(kept)
-        os.rmdir(os.path.dirname(kept))
-    except OSError:
-        pass
+    if tidy:
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname(kept))
 
 
 # The probe wraps the names in `os`; these are the calls themselves.

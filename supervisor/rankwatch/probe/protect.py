@@ -146,7 +146,7 @@ def _rotate(path: str) -> None:
     copies = _kept.get(keep.pattern_of(path), [])
     for entry in [entry for entry in copies if entry[1] != moment() or entry[0] == path]:
         copies.remove(entry)
-        keep.discard(entry[2])
+        keep.discard(entry[2], tidy=False)
     while len(_kept) > _MOST_REMEMBERED:
         _kept.pop(next(iter(_kept)), None)
 

@@ -69,8 +69,6 @@ class Shelf:
                         raise
                 restored = True
                 keep.discard(kept)
-                with contextlib.suppress(OSError):
-                    os.rmdir(os.path.dirname(kept))
                 files[path] = keep.signature_of(path) or signature
         return displaced if restored else None
 
