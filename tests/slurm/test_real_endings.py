@@ -145,6 +145,17 @@ def test_preemption_leaves_the_script_time_for_one_more_save(lab):
     assert assert_went_on_after("preempted", lab, job) > 5
 
 
+def test_around_srun_the_warning_reaches_every_node(lab):
+    job = lab.submit("around_srun.sbatch", TRAIN, "--endless", "--on-warning=save", options="--ntasks-per-node=1")
+    job.wait_for_checkpoint()
+    lab.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=10")
+    lab.run("scancel", "--batch", "--signal=USR1", job.id)
+    job.wait_for(lambda: len(job.events("checkpoint")) == 2, "the save")
+    job.run_out_of_time(1)
+    assert assert_went_on_after("time_limit", lab, job) > 5
+    assert sorted(line for line in lab.trace if "warned" in line) == ["rank 0 warned", "rank 1 warned"]
+
+
 def test_preemption_of_a_script_with_no_handler(lab):
     job = lab.submit("torchrun.sbatch", TRAIN, "--endless", options="--nodes=1")
     job.wait_for_checkpoint()

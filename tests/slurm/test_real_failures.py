@@ -30,6 +30,14 @@ def test_a_crash_on_the_second_node_restarts_both_and_changes_no_weight(lab, tmp
     assert (lab.folder / "weights").read_text() == (undisturbed / "weights").read_text()
 
 
+def test_a_c10d_line_works_with_the_word_swapped(lab):
+    options = "--nnodes 2 --nproc_per_node 1 --rdzv_id $SLURM_JOB_ID --rdzv_backend c10d --rdzv_endpoint node1:29500"
+    job = lab.sbatch("--nodes=2", "-c2", f"--wrap=srun rankwatch {options} {TRAIN} --fault=exception")
+    assert job.wait() == "COMPLETED"
+    assert job.story() == job.story(1) == [("user_exception", [1], "restart"), RECOVERED]
+    assert sum("of 2 began at 5" in line for line in lab.trace) == 2
+
+
 def test_one_task_per_gpu_restarts_every_task_and_prints_one_verdict(lab):
     job = lab.submit("task_per_gpu.sbatch", TRAIN, "--fault=exception", options="--ntasks-per-node=2")
     assert job.wait() == "COMPLETED"
