@@ -62,9 +62,9 @@ def with_trainer():
     from transformers import Trainer, TrainingArguments
 
     meet()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # in place of use_cpu, with which Trainer ignores ddp_timeout
     arguments = TrainingArguments(
         "out",
-        use_cpu=True,
         ddp_backend="gloo",
         ddp_timeout=TIMEOUT,
         max_steps=4,
