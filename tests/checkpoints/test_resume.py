@@ -420,3 +420,12 @@ def test_a_bad_save_into_the_folder_of_the_logs_moves_only_its_own_files(bench):
     assert bench.decide()[1].checkpoint is None
     assert bench.skipped
     assert {"log.txt", "pretrained.pt"} <= set(os.listdir("out"))
+
+
+def test_ranks_that_overwrite_it_again_and_again_after_the_fault_still_leave_a_checkpoint(bench):
+    def begin_fault(event):
+        if event.get("op") == "stepped" and event["steps"] == 3:
+            bench.attempt.fault_at = time.monotonic()
+
+    bench.run(script("out/last.pt", until=9), on_event=begin_fault)
+    assert torch.load(bench.decide()[1].checkpoint)["step"] == 8

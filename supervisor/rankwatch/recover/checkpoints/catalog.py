@@ -143,10 +143,12 @@ class Catalog:
 
     def choose(self) -> Choice:
         best = next(iter(self.usable()), None)
-        if best is None and any(entry.problem == GONE for entry in self.checkpoints):
+        if not (best and best.full) and any(entry.problem == GONE for entry in self.checkpoints):
             # What it replaced is lost, and a doubtful checkpoint beats none.
             suspects = [entry for entry in self.checkpoints if entry.suspect and self._find_change(entry) is None]
-            best = max(suspects, key=self._merit, default=None)
+            best = max([*suspects, *filter(None, [best])], key=self._merit, default=None)
+            if best is not None:
+                best.problem, best.suspect = None, False
         return self.choice_of(best)
 
     def choice_of(self, chosen: Checkpoint | None) -> Choice:
