@@ -122,7 +122,7 @@ class AttemptLoop:
         stage.remember()
         if self._outermost and not self._told_of_no_rank and now - stage.attempt.started > _NO_RANK_NOTICE:
             self._told_of_no_rank = True
-            if not stage.run.saw_ranks and not stage.run.has_busy_stage(below=stage) and not stage.attempt.processes:
+            if not stage.run.saw_ranks and not stage.run.inner_stages and not stage.attempt.processes:
                 stage.say("no rank seen so far. If the job runs in a container, only its output is watched.")
 
     def _end(self) -> Phase:
@@ -161,6 +161,8 @@ class AttemptLoop:
         if stage.holder_gone:  # the script, or someone, has killed this command
             stage.stop_now = True
         shutdown.end_on_request(stage)
+        if stage.holder_gone:
+            shutdown.kill_everything(stage)
         if stage.stop_signal is None:
             return Verdict("killed", summary="The command was ended by SIGKILL.", confidence="medium")
         return failures.stopped_by(stage.stop_signal)
@@ -190,15 +192,16 @@ class AttemptLoop:
         if not failures.culprit_is_known(attempt) or stage.command.option("tee"):
             stage.handle_until(lambda: attempt.status is not None, shutdown.SURVIVOR_GRACE)
         stage.handle_until(lambda: stage.run.output.drained, _OUTPUT_GRACE)
-        verdict, findings = failures.judge_attempt(attempt, stage.output_log.verdict(), signatures)
+        from_output = None if stage.shares_output else stage.output_log.verdict()
+        verdict, findings = failures.judge_attempt(attempt, from_output, signatures)
         for finding in findings:
             stage.warn(finding, f"attempt {attempt.number}")
         return verdict
 
     def _decide(self) -> Phase:
         stage, attempt, plan = self.stage, self.stage.attempt, self._plan
-        if stage.holder_gone:
-            plan.stop("the script has given this command up")
+        if stage.holder_gone or stage.ended_by_script:
+            plan.stop("the script has ended this command")
         elif not self._restartable:
             plan.stop(_SCRIPT_NOT_RERUN)
         elif stage.command.kind == "python" and not stage.saw_ranks and not attempt.events("loader"):
@@ -241,8 +244,7 @@ class AttemptLoop:
         used, most = stage.memory["policy"]["restarts"], stage.settings.max_restarts
         text = self._close_attempt(self._describe("restart" if plan.planned else f"restart {used} of {most}"))
         stage.say(text)
-        stage.handle_until(lambda: stage.stop_signal or stage.holder_gone, plan.delay)
-        if stage.stop_signal is None and not stage.holder_gone:
+        if not stage.handle_until(lambda: stage.stop_signal or stage.holder_gone or stage.ended_by_script, plan.delay):
             return Phase.START
         verdict = failures.stopped_by(stage.stop_signal) if stage.stop_signal else self._verdict
         self.result = Result(verdict, 1, render_attempt(Attempt(verdict), numbered=False), -1)
@@ -250,28 +252,43 @@ class AttemptLoop:
 
     def _finish(self) -> Phase:
         stage, attempt, plan = self.stage, self.stage.attempt, self._plan
-        failed = self._verdict.cause != "none"
-        if failed and stage.watched:
-            if stage.stop_signal is None and stage.command.kind != "script":
-                stage.handle_until(lambda: attempt.status is not None or stage.holder_gone, _LAUNCHER_GRACE)
-            root = attempt.processes.get(attempt.root_pid or 0)
-            we_stopped_it = attempt.status is None or (root is not None and bool(root.signals))
-            status = 1 if we_stopped_it else attempt.status or 1
-            shutdown.kill_everything(stage)
-            stage.handle_until(lambda: stage.run.output.drained, _OUTPUT_GRACE)
-        else:
-            status = 1 if attempt.status is None else attempt.status
-        if stage.stop_signal is not None and stage.watched:
-            status = -stage.stop_signal
-        self.result = Result(self._verdict, status, requeued=plan.action == "requeue")
+        failed = self._verdict.cause != "none" and stage.watched
+        # What follows in a script that is not rerun, such as copying results, is its own business.
+        script_goes_on = failed and not self._restartable and attempt.status is None and plan.action == "stop"
+        status = 1 if attempt.status is None else attempt.status
+        if failed and not script_goes_on:
+            status = self._wind_up()
+        self.result = Result(self._verdict, status, requeued=plan.action == "requeue", output_seen=-1)
         if stage.watched:
             reasons = {"stop": f"no restart: {plan.reason}", "requeue": self._describe("requeued, to go on")}
             self.result.text = self._close_attempt(reasons.get(plan.action, ""))
-            self.result.output_seen = -1
-            if failed and not self._outermost:  # the script may go on for hours
-                stage.say(self.result.text)
-                self.result.output_seen = stage.run.output.bytes_relayed
+        if script_goes_on or (failed and not self._outermost):  # the script may run for hours yet
+            stage.say(self.result.text)
+            self.result.output_seen = stage.run.output.bytes_relayed
+        if script_goes_on:
+            self._let_run()
+            self.result.status = attempt.status or 1
+        if stage.stop_signal is not None and stage.watched:
+            self.result.status = -stage.stop_signal
         return Phase.DONE
+
+    def _wind_up(self) -> int:
+        """After the last failure: let the launcher have its say, end what is left, and return the status."""
+        stage, attempt = self.stage, self.stage.attempt
+        if stage.stop_signal is None and stage.command.kind != "script":
+            stage.handle_until(lambda: attempt.status is not None or stage.holder_gone, _LAUNCHER_GRACE)
+        root = attempt.processes.get(attempt.root_pid or 0)
+        we_stopped_it = root is not None and bool(root.signals) and not stage.ended_by_script
+        status = 1 if we_stopped_it else attempt.status or 1
+        shutdown.kill_everything(stage)
+        stage.handle_until(lambda: stage.run.output.drained, _OUTPUT_GRACE)
+        return status
+
+    def _let_run(self) -> None:
+        stage = self.stage
+        stage.handle_until(lambda: stage.attempt.status is not None or stage.stop_signal or stage.holder_gone, math.inf)
+        if stage.stop_signal is not None:
+            shutdown.end_on_request(stage)
 
     def _describe(self, what: str) -> str:
         plan = self._plan
@@ -322,9 +339,7 @@ class AttemptLoop:
         stage.say(f"supervision failed, so the job goes on without restarts: {error!r}")
         stage.features = features.Features(stage)
         if stage.launch:
-            stage.handle_until(lambda: attempt.status is not None or stage.stop_signal or stage.holder_gone, math.inf)
-        if stage.stop_signal is not None:
-            shutdown.end_on_request(stage)
+            self._let_run()
         status = 1 if attempt.status is None else attempt.status
         verdict = Verdict("unknown", summary=f"The command exited with status {status}.") if status else Verdict("none")
         self.result = Result(verdict, status, verdict.summary, -1)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rankwatch.cluster.placement import shared_folder
 from rankwatch.diagnose.failures import stopped_by
 from rankwatch.loop import AttemptLoop, Result
-from rankwatch.model import Verdict
+from rankwatch.model import Finding, Verdict
 from rankwatch.report.run_folder import is_run_folder
 from rankwatch.report.terminal import render_success
 
@@ -45,16 +45,22 @@ def conclude(run: Run, root: AttemptLoop, ended: list[AttemptLoop], stop_signal:
 
 def _deciding_stage(run: Run, root: AttemptLoop, ended: list[AttemptLoop]) -> AttemptLoop:
     """The ranks decide: a script's `| tee` may hide their failure."""
-    inner = [loop for loop in ended if loop is not root]
-    failed = [loop for loop in inner if loop.stage.watched and loop.result.verdict.cause != "none"]
+    stopped = root.stage.stop_signal is not None
+    inner = [loop for loop in ended if loop is not root and (stopped or not loop.stage.ended_by_script)]
+    # A script's own retry of the very same command has the last word.
+    latest = {tuple(loop.stage.command.argv): loop for loop in inner if loop.stage.watched}
+    failed = [loop for loop in latest.values() if loop.result.verdict.cause != "none"]
     if failed:
         return failed[0]
     # A Python command that never became a rank may have been meant to fail, as in `python -c 'import x' || ...`.
     last = inner[-1] if inner else None
     if last is not None and last.result.verdict.cause not in ("none", "unknown"):
-        never_got_going = not run.saw_ranks and last.stage.command.script != "-c"
-        if never_got_going or root.result.status == last.result.status:
+        is_program = last.stage.command.script != "-c"
+        if (is_program and not run.saw_ranks) or root.result.status == last.result.status:
             return last
+        if is_program and not root.result.status:
+            summary = f"The script's last command, {last.stage.command.script}, failed: {last.result.verdict.summary}"
+            root.stage.warn(Finding(last.result.verdict.cause, [], summary), "last command")
     return root
 
 

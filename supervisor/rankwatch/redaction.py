@@ -13,6 +13,8 @@ _SECRET_WORD = re.compile(
 )
 _KEY_KINDS = frozenset(("api", "access", "private", "secret", "license"))
 _SHORTEST = 6  # hiding a shorter value everywhere would garble the rest
+_QUOTED_PAIR = re.compile(r"""["']([\w.-]{1,100})["']\s{0,9}:\s{0,9}["']([^"']{1,2000})["']""")
+_DOTTED_NAME = re.compile(r"\w{1,100}(\.\w{1,100}){1,9}")
 _KNOWN_FORMS = re.compile(
     r"(?<=://)[^\s/@:]{0,200}:[^\s/@]{1,500}(?=@)"
     r"|\b(?:hf_[A-Za-z0-9]{30,200}|gh[pousr]_[A-Za-z0-9]{30,200}|github_pat_\w{30,200}|glpat-[\w-]{20,200}"
@@ -65,11 +67,12 @@ def _assignments(argv: Sequence[str]) -> Iterator[tuple[str, str]]:
     for words in (argv, inner):
         for word, following in zip(words, [*words[1:], ""]):
             name, equals, value = word.partition("=")
+            yield from _QUOTED_PAIR.findall(word)
             if " " in word and not word.startswith("-"):
                 continue  # a command of its own, whose words are in `inner`
             if equals:
                 yield name, value.strip("'\"")
-            elif word.startswith("-") and not following.startswith("--"):
+            elif (word.startswith("-") or _DOTTED_NAME.fullmatch(word)) and not following.startswith("--"):
                 yield word, following
 
 
@@ -79,7 +82,10 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     if name in ("PWD", "OLDPWD") or re.fullmatch(r"(~|\.{0,2})(/[\w.-]{1,30})+/?", value):
         return False
-    if any(map(_SECRET_WORD.fullmatch, words)):
-        return True
     looks_random = len(value) >= 16 and any(map(str.isdecimal, value)) and any(map(str.isalpha, value))
-    return "key" in words and (looks_random or bool(_KEY_KINDS.intersection(words)))
+    if _SECRET_WORD.fullmatch(words[-1]):
+        return not (words[-1].endswith("token") and value.isdecimal())  # a count, as in --max_token
+    if words[-1] == "key" and _KEY_KINDS.intersection(words):
+        return True
+    # Hiding an ordinary value, as of --token_mixer, would damage every path that holds it.
+    return looks_random and ("key" in words or any(map(_SECRET_WORD.fullmatch, words)))

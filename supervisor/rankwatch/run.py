@@ -14,6 +14,7 @@ from typing import Callable
 from rankwatch import __version__
 from rankwatch.cluster.placement import complete, place
 from rankwatch.launch import signals
+from rankwatch.launch.background import Background
 from rankwatch.launch.command import Command, recognise
 from rankwatch.launch.keeper import make_private_folder, start_keeper
 from rankwatch.launch.output import Output
@@ -29,7 +30,7 @@ from rankwatch.stage import Stage
 from rankwatch.watch.hub import Connection, Hub
 from rankwatch.watch.state import Event
 
-_BACKGROUND_GRACE = 2.0  # for what a finished command leaves running
+_UNMENTIONED_WAIT = 2.5
 _RECORDER_GRACE = 10.0
 
 
@@ -72,8 +73,7 @@ class Run:
         self.recorder.start()
 
         self._serve_until(lambda: root in self._ended)
-        self._wait_for_background()
-        tree.kill_descendants(self._keeper)
+        self._wait_for_background(root)
         self._serve_until(lambda: not self._loops, _RECORDER_GRACE)
         self._serve_until(lambda: self.output.drained or (self._signals_to_stop > 0 and self.output.blocked))
         status = conclude(self, root, self._ended, self._stop_signal)
@@ -109,17 +109,24 @@ class Run:
             # While a stage runs, its end wakes us; other conditions have to be looked at.
             self.hub.poll(5.0 if "0" in self._loops else 0.005)
 
-    def _wait_for_background(self) -> None:
-        """A script may end while training that it put in the background goes on."""
-
-        def nothing_to_wait_for() -> bool:
-            return self._stop_signal is not None or not tree.descendants(self._keeper)
-
-        self._serve_until(nothing_to_wait_for, _BACKGROUND_GRACE)
-        if self.has_busy_stage():
-            self.output.say("the script has ended; waiting for the training that it left running")
-        while self.has_busy_stage():
-            self.hub.poll(1.0)
+    def _wait_for_background(self, root: AttemptLoop) -> None:
+        background, began, told = Background(self._keeper), time.monotonic(), False
+        while self._stop_signal is None and background.is_busy(self.is_training_inside):
+            if time.monotonic() - began > _UNMENTIONED_WAIT:
+                if root.stage.command.kind == "launcher":
+                    break
+                if not told:
+                    self.output.say("the command has ended; waiting for the training that it may have left running")
+                told = True
+            self.hub.poll(0.5 if told else 0.02)
+        self._serve_until(lambda: not self.is_training_inside)
+        left = tree.descendants(self._keeper)
+        if left and self._stop_signal is None:
+            names = sorted({" ".join(tree.command_of(pid))[:60] for pid in left} - {""})
+            self.output.say(f"ending what the command left running: {'; '.join(names[:3])}")
+        for loop in list(self._loops.values()):
+            loop.stage.ended_by_script = True
+        tree.kill_descendants(self._keeper)
 
     # Stages.
 
@@ -171,12 +178,14 @@ class Run:
     def saw_ranks(self) -> bool:
         return any(loop.stage.saw_ranks for loop in (*self._ended, *list(self._loops.values())))
 
-    def has_busy_stage(self, below: Stage | None = None) -> bool:
-        """Whether a command inside the script is training, or has loaded torch and so may be about to."""
-        if below is not None and below.name != "0":
-            return False
-        inner = [loop for name, loop in list(self._loops.items()) if name != "0" and loop.phase is not Phase.DONE]
-        return any(loop.stage.watched or _has_torch(loop.stage.attempt.root_pid) for loop in inner)
+    @property
+    def inner_stages(self) -> list[Stage]:
+        """The commands now running inside the one that we were given."""
+        return [loop.stage for name, loop in list(self._loops.items()) if name != "0" and loop.phase is not Phase.DONE]
+
+    @property
+    def is_training_inside(self) -> bool:
+        return any(stage.watched for stage in self.inner_stages)
 
     # Signals.
 
@@ -195,9 +204,11 @@ class Run:
             self._signals_to_stop += 1
         delivered = self._witness.got(number)
         loops = list(self._loops.values())
-        # A script is bypassed by other signals, which would only kill its shell.
         if number not in signals.STOP_SIGNALS and len(loops) > 1:
-            loops = [loop for loop in loops if loop.stage.name != "0"]
+            # Such a signal is for the script if it has a trap, and else for what it runs.
+            root = self._loops["0"].stage.attempt.root_pid if "0" in self._loops else None
+            trapped = root is not None and signals.is_trapped_by_shell(root, number)
+            loops = [loop for loop in loops if (loop.stage.name == "0") == trapped]
         for loop in reversed(loops):
             loop.stage.emit("signal", signal=number, delivered=delivered)
 
@@ -219,12 +230,6 @@ class Run:
         self.output.copy_window_size()
         for stage in stages:
             stage.emit("continued")
-
-
-def _has_torch(pid: int | None) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-        return any(b"libtorch" in line for line in maps)
-    return False
 
 
 def _raise_file_limit() -> None:

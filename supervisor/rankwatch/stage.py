@@ -56,6 +56,8 @@ class Stage:
         self.stop_signal: int | None = None
         self.stop_at = 0.0
         self.stop_now = False  # a second Ctrl-C
+        self.ended_by_script = False
+        self.shares_output = False  # with another command that trains at the same time
         self.holder_gone = False
         self.holds_launcher = False  # from signalling its ranks, as a save also does
         self._launches = 0
@@ -160,6 +162,9 @@ class Stage:
         if not self.watched:
             self.watched = True
             self.run.close_ended_stages()
+            training = [stage for stage in self.run.inner_stages if stage.watched]
+            for stage in training if len(training) > 1 else ():
+                stage.shares_output = True
         self.record(
             "attempt_started",
             started=time.time() - (time.monotonic() - attempt.started),
@@ -239,28 +244,34 @@ class Stage:
             if not self.watched:
                 self.begin_watching()
         elif kind == "signal":
-            self._on_signal(event["signal"], event["delivered"])
+            self._on_signal(event["signal"], event["delivered"], event.get("from_script", False))
 
     def _pass_on(self, event: Event) -> None:
         if _is_worth_keeping(event):
             self.run.recorder.record({**event, "attempt": self.attempt.number})
         self.features.call("on_event", event)
 
-    def _on_signal(self, number: int, delivered: bool) -> None:
-        if number == signal.SIGTERM and self.stop_signal is None and any(self.features.call("takes_signal", number)):
+    def _on_signal(self, number: int, delivered: bool, from_script: bool) -> None:
+        stops = number in signals.STOP_SIGNALS
+        if stops and self.stop_signal is not None:
+            # SIGTERM often comes twice without meaning more. So can SIGINT, by two routes at once.
+            self.stop_now |= number in (signal.SIGINT, signal.SIGQUIT) and time.monotonic() - self.stop_at > 0.2
             return
-        if number in signals.STOP_SIGNALS:
-            if self.stop_signal is not None:
-                # SIGTERM often comes twice without meaning more. So can SIGINT, by two routes at once.
-                self.stop_now |= number in (signal.SIGINT, signal.SIGQUIT) and time.monotonic() - self.stop_at > 0.2
-                return
+        if (number == signal.SIGTERM or not stops) and any(self.features.call("takes_signal", number)):
+            return
+        if stops and from_script:  # as by `timeout`: the script is in charge, and sees what it would have seen
+            self.ended_by_script = True
+        elif stops:
             self.stop_signal, self.stop_at = number, time.monotonic()
             self.emit("stop_requested", signal=number)
-        elif any(self.features.call("takes_signal", number)):
+        self.handle_until(lambda: self.attempt.root_pid or self.attempt.status is not None or self.holder_gone, 1.0)
+        root = self.attempt.root_pid
+        if root is None or self.attempt.status is not None:
             return
-        if not delivered and self.attempt.status is None:
-            self.handle_until(lambda: self.attempt.root_pid or self.holder_gone, 1.0)
-            for pid in signals.polite_targets(self.attempt.root_pid) if self.attempt.root_pid else ():
+        holders = {stage.holder.pid for stage in self.run.inner_stages}  # their stages get the signal themselves
+        for pid in signals.polite_targets(root) if stops else [root]:
+            # `timeout` and `setsid` take their command out of the group that Ctrl-C reaches.
+            if pid not in holders and not (delivered and signals.is_in_our_group(pid)):
                 self.signal(pid, number)
 
     # Processes.

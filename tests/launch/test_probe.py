@@ -98,3 +98,25 @@ print(len(graphs))
 """
     )
     assert run(tmp_path, "python", "job.py").stdout == run(tmp_path, "job.py", program=["python"], name="plain").stdout
+
+
+def test_a_ranks_helper_does_not_take_its_place(tmp_path):
+    script = """
+import subprocess, sys, rankwatch
+rankwatch.heartbeat()
+print(subprocess.call([sys.executable, "-c", "import rankwatch; rankwatch.heartbeat(); 1 / 0"]))
+"""
+    job = run(tmp_path, "python", "-c", script, env={"RANK": 0, "WORLD_SIZE": 2})
+
+    assert (job.status, job.stdout, len(job.events("rank"))) == (0, "1\n", 1)
+
+
+def test_a_post_mortem_debugger_is_left_alone(tmp_path):
+    script = "import pdb, sys, rankwatch\nrankwatch.heartbeat()\nsys.excepthook = lambda *error: pdb.pm()\n1 / 0"
+    (tmp_path / "job.py").write_text(script)
+    with Run(tmp_path, "--max-restarts=0", "python", "job.py", stdin=subprocess.PIPE) as job:
+        job.wait_for(lambda: "(Pdb)" in job.stdout, "the prompt")
+        job.process.communicate(b"import time; time.sleep(6); print('still here')\nquit\n")
+
+    assert "still here" in job.stdout
+    assert job.verdicts == [("user_exception", [0])]

@@ -1,7 +1,9 @@
 """Shell scripts: what runs inside them is restarted in place, and behaves as it would without us."""
 
 import os
+import signal
 import subprocess
+import tempfile
 
 import pytest
 
@@ -124,3 +126,85 @@ def test_the_calls_do_nothing_outside_a_supervised_run(tmp_path):
     job = run(tmp_path, "-c", calls, program=["python"], stderr=subprocess.STDOUT)
 
     assert (job.status, job.stdout) == (0, "")
+
+
+# Saves and leaves when asked to.
+GRACEFUL = """
+import signal, sys, time, rankwatch
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda *_: sys.exit(print("saved")))
+rankwatch.heartbeat()
+open("up", "w").close()
+time.sleep(600)
+"""
+UNTIL_UP = "until [[ -e up ]]; do sleep 0.05; done"
+
+
+def test_a_command_that_the_script_ends_is_no_failure(tmp_path):
+    (tmp_path / "graceful.py").write_text(GRACEFUL)
+    job = run_script(tmp_path, f"set -e\npython graceful.py &\n{UNTIL_UP}\nkill $!\nwait $!\npython flaky.py 1")
+
+    assert (job.status, job.stdout, job.report["outcome"]) == (0, "saved\ntrained\n", "succeeded")
+
+
+def test_a_helper_that_the_script_kills_is_gone(tmp_path):
+    helper = "import os, time; print(os.getpid(), file=open('pid', 'w')); open('up', 'w'); time.sleep(600)"
+    job = run_script(
+        tmp_path, f'python -c "{helper}" &\n{UNTIL_UP}\nkill -9 $!\nwhile kill -0 $(<pid); do sleep 0.05; done'
+    )
+
+    assert job.status == 0
+
+
+@pytest.mark.parametrize("wrapper", ["timeout 1h", "setsid -w"])
+def test_ctrl_c_reaches_a_command_in_another_process_group(tmp_path, wrapper):
+    (tmp_path / "graceful.py").write_text(GRACEFUL)
+    with Run(tmp_path, "--", *wrapper.split(), "python", "graceful.py", env={"RANKWATCH_STOP_GRACE": "1h"}) as job:
+        job.wait_for((tmp_path / "up").exists, "the job")
+        os.killpg(job.process.pid, signal.SIGINT)
+
+        assert (job.wait(), job.stdout[:6]) == (130, "saved\n")
+
+
+def test_a_scripts_trap_gets_its_signal(tmp_path):
+    (tmp_path / "graceful.py").write_text(GRACEFUL)
+    (tmp_path / "job.sh").write_text("trap 'kill $!' USR1\npython graceful.py &\nwait\nwait")
+    with Run(tmp_path, "--", "bash", "job.sh") as job:
+        job.wait_for((tmp_path / "up").exists, "the job")
+        job.process.send_signal(signal.SIGUSR1)
+
+        assert (job.wait(), job.stdout) == (0, "saved\n")
+
+
+def test_a_scripts_own_retry_has_the_last_word(tmp_path):
+    job = run_script(tmp_path, "until python flaky.py 2; do :; done", "--max-restarts=0")
+
+    assert (job.status, job.verdicts) == (0, [("killed", [0]), ("none", [])])
+
+
+def test_a_script_goes_on_after_ranks_that_it_started_one_by_one(tmp_path):
+    job = run_script(tmp_path, "RANK=1 WORLD_SIZE=2 python flaky.py 2\nsleep 1\necho results copied")
+
+    assert (job.status, job.stdout, job.verdicts) == (1, "results copied\n", [("killed", [1])])
+
+
+@pytest.mark.parametrize("wrapper", ["conda", "driver.py"])
+def test_a_script_below_a_python_program_is_not_run_twice(tmp_path, wrapper):
+    (tmp_path / wrapper).write_text("import subprocess, sys; sys.exit(subprocess.call(['bash', 'inner.sh']))")
+    (tmp_path / "inner.sh").write_text("echo begin\npython flaky.py 2\necho end")
+    job = run_script(tmp_path, f"python {wrapper}")
+
+    assert (job.status, job.stdout) == (0, "begin\ntrained\nend\n")
+
+
+def test_stages_that_begin_after_the_script_has_ended_still_run(tmp_path):
+    job = run_script(tmp_path, "(sleep 3; python flaky.py 1; sleep 3; python flaky.py 1) &")
+
+    assert (job.status, job.stdout) == (0, "trained\ntrained\n")
+
+
+def test_emptying_the_temporary_folder_does_not_end_supervision(tmp_path):
+    with tempfile.TemporaryDirectory() as folder:
+        job = run_script(tmp_path, 'rm -rf "${TMPDIR:?}"/*\npython flaky.py 2', env={"TMPDIR": folder})
+
+    assert job.verdicts == [("killed", [0]), ("none", [])]

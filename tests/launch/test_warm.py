@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import TRAIN, TWO_RANKS, Run, free_port, starts, wait_until, weights
+from harness import BIN, TRAIN, TWO_RANKS, Run, free_port, run, starts, wait_until, weights
 from rankwatch.launch.spares import has_room, is_under_pressure
 
 WARM = "--warm-restart=on"
@@ -186,3 +186,22 @@ def test_auto_keeps_a_spare_only_with_memory_to_spare():
     assert not has_room(available=70, limit=100, needed=40)
     assert is_under_pressure(available=10, limit=100)
     assert not is_under_pressure(available=25, limit=100)
+
+
+def test_a_process_that_cannot_be_kept_waiting_gets_no_spare(tmp_path):
+    script = "import rankwatch, time\nprint('ran')\nfor _ in range(300): rankwatch.heartbeat(); time.sleep(0.01)"
+    job = run(tmp_path, WARM, "python", "-E", "-c", script)
+    forced = run(
+        tmp_path,
+        "env",
+        "_RANKWATCH_SPARE={}",
+        "python",
+        "-E",
+        "-c",
+        script,
+        name="forced",
+        program=[BIN / "rankwatch", "--"],
+    )
+
+    assert (job.status, job.stdout, job.events("spare_dropped")) == (0, "ran\n", [])
+    assert forced.stdout == ""

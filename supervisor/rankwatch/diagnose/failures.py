@@ -138,7 +138,9 @@ def _with_output(verdict: Verdict, from_output: Verdict | None) -> Verdict:
     if not is_vague or from_output.cause in (*_VAGUE, "peer_lost"):
         return verdict
     if from_output.cause not in _NOT_THE_REPORTERS:
-        from_output.ranks = verdict.ranks or from_output.ranks
+        # Where a script catches every error, culprit and victims exit alike, and only the output tells them apart.
+        own, other = (from_output, verdict) if verdict.cause == "unknown" else (verdict, from_output)
+        from_output.ranks = own.ranks or (other.ranks if len(other.ranks) == 1 or own is verdict else [])
         from_output.frame = from_output.frame or verdict.frame
     from_output.evidence += verdict.evidence[:1]
     return from_output

@@ -17,7 +17,6 @@ from rankwatch.probe import commands
 if TYPE_CHECKING:
     from rankwatch.model import Json
 
-SHELLS = frozenset(("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"))
 _TASK_STARTERS = ("srun", "mpirun", "mpiexec")
 _ACCELERATE_NAMES = {
     "master-addr": "main-process-ip",
@@ -114,7 +113,7 @@ def recognise(argv: list[str], env: Mapping[str, str], cwd: str, interpreter: st
 
 def _runs_python_directly(argv: list[str]) -> bool:
     for index, word in enumerate(argv):
-        if os.path.basename(word) in SHELLS or word.endswith(".sh"):
+        if os.path.basename(word) in commands.SHELLS or word.endswith(".sh"):
             return False
         if is_python(word) or commands.launcher_of(word, argv[index + 1 :])[0]:
             return True

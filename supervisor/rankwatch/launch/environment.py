@@ -53,6 +53,7 @@ def command_for_attempt(
         state.INSIDE: command.kind if hands_over else "sealed",
         state.PLAN: json.dumps(probe_plan),
     }
+    env.pop(state.OUTERMOST, None)  # each supervised command starts a tree of its own
     if plan.checkpoint:
         env["RANKWATCH_CHECKPOINT"] = plan.checkpoint
     return replace(command, env=env)

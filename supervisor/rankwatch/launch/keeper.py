@@ -20,7 +20,7 @@ def make_private_folder() -> str:
     """For the socket and the stack dumps: on this node, whatever happens to the run folder."""
     for parent in (os.environ.get("TMPDIR", ""), "/tmp", "/dev/shm", "/var/tmp"):
         if os.path.isabs(parent) and len(os.fsencode(parent)) < _LONGEST_FOLDER:
-            folder = os.path.join(parent, "rankwatch-" + os.urandom(6).hex())
+            folder = os.path.join(parent, ".rankwatch-" + os.urandom(6).hex())  # so that `rm -rf *` misses it
             try:
                 os.mkdir(folder, 0o700)
             except OSError:

@@ -64,9 +64,10 @@ def end_on_request(stage: Stage) -> None:
     wait(lambda: attempt.status is not None)
     _let_saves_finish(stage)
     for rank in attempt.live_ranks:
-        if not rank.signals:  # its launcher died without passing the signal on
+        if not rank.signals and rank.pid != attempt.root_pid:  # its launcher has not passed the signal on
             stage.signal(rank.pid, signal.SIGTERM)
-    wait(lambda: not attempt.live_ranks and not stage.run.has_busy_stage(below=stage))
+            deadline = max(deadline, time.monotonic() + SURVIVOR_GRACE)
+    wait(lambda: not attempt.live_ranks and not (stage.name == "0" and stage.run.is_training_inside))
     _kill_ranks(stage)
 
 

@@ -7,8 +7,8 @@ import os
 import signal
 import time
 
-from rankwatch.launch.command import SHELLS
 from rankwatch.probe import tree
+from rankwatch.probe.commands import SHELLS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -64,7 +64,7 @@ class Witness:
 
     def got(self, number: int) -> bool:
         deadline = time.monotonic() + _WITNESS_WAIT  # SLURM signals a step's processes one by one
-        while not self._pending() >> (number - 1) & 1:
+        while not _is_in_mask(self._pid, "ShdPnd", number):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)
@@ -79,11 +79,6 @@ class Witness:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(self._pid, 0)
 
-    def _pending(self) -> int:
-        with contextlib.suppress(OSError), open(f"/proc/{self._pid}/status") as status:
-            return next((int(line.split()[1], 16) for line in status if line.startswith("ShdPnd:")), 0)
-        return 0
-
 
 def polite_targets(root: int) -> list[int]:
     """The command itself and, since shells pass nothing on, what its shells are running.
@@ -93,13 +88,20 @@ def polite_targets(root: int) -> list[int]:
     children_of = tree.child_lister()
     targets = [root]
     for pid in targets:
-        if _program(pid) in SHELLS:
-            targets.extend(child for child in children_of(pid) if _program(child) not in _FILTERS)
+        if tree.program_of(pid) in SHELLS:
+            targets.extend(child for child in children_of(pid) if tree.program_of(child) not in _FILTERS)
     return targets
 
 
-def _program(pid: int) -> str:
-    try:
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        return ""
+def is_trapped_by_shell(pid: int, number: int) -> bool:
+    return tree.program_of(pid) in SHELLS and _is_in_mask(pid, "SigCgt", number)
+
+
+def is_in_our_group(pid: int) -> bool:
+    return tree.stat_fields(pid)[2:3] == [str(os.getpgrp()).encode()]
+
+
+def _is_in_mask(pid: int | None, name: str, number: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
+        return any(int(line.split()[1], 16) >> (number - 1) & 1 for line in status if line.startswith(name + ":"))
+    return False

@@ -156,7 +156,7 @@ class Spares(Feature):
         command, attempt = self.job.command, self.job.attempt
         if command.kind not in ("launcher", "python") or command.launcher == "deepspeed":
             return "only torchrun, accelerate and Python commands can be kept waiting"
-        if not self._ranks() or command.option("run-path"):
+        if not self._ranks() or command.option("run-path") or command.option("no-python"):
             return "the ranks are not Python commands that the launcher starts itself"
         if self._lost >= _MOST_LOST:
             return "its spares keep dying"
@@ -172,6 +172,9 @@ class Spares(Feature):
 
     def _start_spare(self, recipes: list[Json]) -> None:
         self._recipes = None
+        if not all(recipe["can_wait"] for recipe in recipes):
+            self._why_cold = "the ranks ignore PYTHONPATH, through which a spare is kept waiting"
+            return
         path = self.job.probe_dir / f"recipes-{self._stage.name}.json"
         try:
             path.write_text(json.dumps({"ranks": recipes}))

@@ -9,7 +9,7 @@ from . import hooks, link, rank, state
 
 def heartbeat() -> None:
     state.beats += 1
-    if state.role == "other":
+    if state.role == "other" or state.beats == 1:
         hooks.attempt(rank.become_rank)
 
 

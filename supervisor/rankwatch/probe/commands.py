@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 
-from . import state
+from . import state, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Mapping
 
+SHELLS = frozenset(("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"))
 _LAUNCHERS = {
     "torchrun": "torchrun",
     "torch.distributed.run": "torchrun",
@@ -73,8 +74,7 @@ def started_as_one_of_many(environ: Mapping[str, str], is_launcher: bool) -> boo
 
 def own_command() -> list[str]:
     if not _own_command:
-        with open("/proc/self/cmdline", "rb") as file:
-            _own_command.extend(os.fsdecode(word) for word in file.read().split(b"\0")[:-1])
+        _own_command.extend(tree.command_of(os.getpid()))
     return _own_command
 
 

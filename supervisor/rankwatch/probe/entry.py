@@ -10,16 +10,18 @@ from . import commands, hooks, state
 # Each part is a module with an `install()`. These
 # are loaded once torch is, so that other Python processes stay quick to start.
 _TORCH_PARTS = ("steps", "groups", "data", "saves", "device", "usage")
+# A nested supervisor brings its own probe. The others only run a command, which may be a shell script.
+_NOT_OURS = ("rankwatch", "conda", "mamba", "poetry", "pdm", "pipenv", "hatch", "pipx")
 
 
 def start() -> None:
     command = commands.own_command()
     program, first_argument = commands.python_target(command)
-    if os.path.basename(program) == "rankwatch":
-        return  # a nested supervisor brings its own probe
+    if os.path.basename(program) in _NOT_OURS:
+        return
     is_launcher = commands.launcher_of(program, command[first_argument:])[0] is not None
     inside = os.environ.get(state.INSIDE)
-    if inside == "script" or (inside == "python" and is_launcher):
+    if inside == "script" or (inside == "python" and (is_launcher or _is_in_drivers_script())):
         if program != "-" and not commands.started_as_one_of_many(os.environ, is_launcher):
             from . import holder
 
@@ -56,25 +58,33 @@ def wait_as_spare() -> None:
     """Returns once released, and the program then runs as if it had just been started."""
     import json
 
+    from .warm import spare
+
     command = commands.own_command()
     program, first_argument = commands.python_target(command)
     launcher = commands.launcher_of(program, command[first_argument:])[0]
-    try:
-        from .warm import spare
-
-        order = json.loads(os.environ.pop(state.SPARE))
-        if launcher:
-            spare.wait_as_launcher(order, program, launcher)
-        else:
-            spare.wait_as_rank(order)
-    except BaseException:
-        os._exit(1)  # a spare must never run the program unless it was released
+    order = json.loads(os.environ.pop(state.SPARE))
+    if launcher:
+        spare.wait_as_launcher(order, program, launcher)
+    else:
+        spare.wait_as_rank(order)
     state.plan.clear()
     _load_plan(program)
     if launcher:
         _start_in_launcher()
     else:
         _start_in_program(program)
+
+
+def _is_in_drivers_script() -> bool:
+    """Restarting the Python program above would run the shell script between us twice."""
+    from . import tree
+
+    if tree.program_of(os.getppid()) not in commands.SHELLS or "-c" in tree.command_of(os.getppid())[:3]:
+        return False
+    from . import rank
+
+    return rank.rank_above() is None
 
 
 def _load_plan(program: str) -> None:
@@ -101,7 +111,7 @@ def _start_in_program(program: str) -> None:
 
     _install("resume", "whereabouts")
     if _is_launchers_worker(program):
-        hooks.attempt(rank.become_rank)
+        hooks.attempt(rank.become_rank, launched=True)
 
 
 def _is_launchers_worker(program: str) -> bool:

@@ -82,7 +82,9 @@ class Holder:
     def _handle_signals(self) -> None:
         for number in os.read(self._signals, 256):
             if number != _signal.SIGCHLD and self._reports_signals:
-                self._channel.send({"kind": "signal", "signal": number, "delivered": False}, wait=True)
+                self._channel.send(
+                    {"kind": "signal", "signal": number, "delivered": False, "from_script": True}, wait=True
+                )
         self._reap(report=True)
 
     def _reap(self, report: bool) -> None:

@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from . import commands, crashes, hooks, link, stacks, state
+from . import commands, crashes, hooks, link, stacks, state, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,16 +20,27 @@ _VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "LOCAL_WORLD_SIZE", "GROUP_RANK", "T
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
-def become_rank(rank: int | None = None, world_size: int | None = None) -> None:
+_trains = False  # it has shown that it is more than a wrapper which its launcher started
+_helper: int | None = None  # this pid, once it is known to be a rank's helper
+
+
+def become_rank(rank: int | None = None, world_size: int | None = None, launched: bool = False) -> None:
     """Wake the probe in this process. Call again with the process group's own numbers once they are known."""
-    if state.role in ("worker", "launcher"):
+    global _trains, _helper
+    if state.role in ("worker", "launcher") or (rank is None and _helper == os.getpid()):
         return
     awake = state.role == "rank"
-    if awake and (rank is None or (rank, world_size) == (state.rank, state.world_size)):
+    if awake and _trains and (rank is None or (rank, world_size) == (state.rank, state.world_size)):
         return
+    if not awake and not launched and _is_helper(rank, world_size):
+        _helper = os.getpid()
+        return
+    _trains = not launched
     state.role = "rank"
     state.rank = rank if rank is not None else rank_from_environment() or 0
     state.world_size = world_size or _number("WORLD_SIZE")
+    if _trains:
+        hooks.attempt(_note_for_children)
     link.emit(
         "rank",
         rank=state.rank,
@@ -45,6 +56,34 @@ def become_rank(rank: int | None = None, world_size: int | None = None) -> None:
         atexit.register(_say_goodbye, os.getpid())
         hooks.wrap(os, "_exit", _announcing_exit)
         stacks.start_thread(_serve)
+
+
+def rank_above() -> tuple[int, int] | None:
+    """The number and world size of the nearest ancestor that is a training rank."""
+    pid = os.getppid()
+    while pid > 1:
+        try:
+            with open(os.path.join(state.directory, f"{pid}.rank")) as note:
+                number, world_size = map(int, note.read().split())
+            return number, world_size
+        except (OSError, ValueError):
+            fields = tree.stat_fields(pid)
+            pid = int(fields[1]) if fields else 0
+    return None
+
+
+def _note_for_children() -> None:
+    with open(os.path.join(state.directory, f"{os.getpid()}.rank"), "w") as note:
+        note.write(f"{state.rank} {state.world_size or 1}")
+
+
+def _is_helper(rank: int | None, world_size: int | None) -> bool:
+    """A rank's child inherits RANK and may step an optimizer of its own. Lightning's join its group as other ranks."""
+    above = rank_above()
+    if above is None:
+        return False
+    joins = rank is not None and (world_size or 1) > 1 and (rank != above[0] or (world_size or 1) > above[1])
+    return not joins
 
 
 def rank_from_environment() -> int | None:
@@ -89,7 +128,8 @@ def _serve() -> None:
         while channel is not None and not sys.is_finalizing():
             if time.monotonic() >= due:
                 send_pulse()
-                hooks.attempt(crashes.report_uncaught)
+                if hasattr(sys, "last_value") and _script_has_ended():
+                    hooks.attempt(crashes.report_uncaught)
                 # On the clock's own beat, so that a node's ranks are sampled together and wake the supervisor once.
                 due = (time.monotonic() // PULSE_INTERVAL + 1) * PULSE_INTERVAL
             for request in channel.receive(due - time.monotonic()):
@@ -97,6 +137,12 @@ def _serve() -> None:
                     hooks.attempt(state.requests[request["kind"]], request)
     except EOFError:
         _end_with_supervisor()
+
+
+def _script_has_ended() -> bool:
+    """It only waits for its threads, and is not in an exception hook of its own, such as a post-mortem debugger."""
+    outermost = stacks.main_stack(with_code=False)[:1]
+    return not outermost or outermost[0][2] == "_shutdown"
 
 
 def _end_with_supervisor() -> None:

@@ -26,6 +26,9 @@ BOOT = "_RANKWATCH_BOOT"
 
 directory = os.environ.get(DIRECTORY, "")
 
+# Whether `sitecustomize` has run, and not only the .pth line. A spare can wait nowhere else.
+reached_by_path = False
+
 # "launcher", "rank", "worker" (of a DataLoader), or "other", in which the probe sleeps.
 role = "other"
 rank: int | None = None

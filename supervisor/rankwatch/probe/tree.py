@@ -20,6 +20,21 @@ def stat_fields(pid: int) -> list[bytes]:
         return []
 
 
+def program_of(pid: int) -> str:
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return ""
+
+
+def command_of(pid: int) -> list[str]:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+    except OSError:
+        return []
+
+
 def is_running(pid: int) -> bool:
     fields = stat_fields(pid)
     # A main thread shows as a zombie while the others still hold the process's files and GPU memory.

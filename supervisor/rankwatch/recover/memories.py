@@ -29,7 +29,7 @@ class Memories:
         if key not in self._unclaimed:
             # A requeue may change arguments with numbers in them, such as the master's address.
             alike = [other for other in self._unclaimed if other.rpartition(" ")[0] == key.rpartition(" ")[0]]
-            if len(alike) != 1:
+            if len(alike) != 1 or not self._kept[alike[0]].get("unfinished"):
                 return {}
             key = alike[0]
         self._unclaimed.discard(key)

@@ -54,7 +54,7 @@ def tidy(directory: str) -> None:
     with contextlib.suppress(OSError):
         for entry in os.scandir(directory):
             pid, _, ending = entry.name.partition(".")
-            if ending != "stacks" or tree.is_running(int(pid)):
+            if ending not in ("stacks", "rank") or tree.is_running(int(pid)):
                 os.utime(entry.path)
             elif time.time() - entry.stat().st_mtime > _KEPT_AFTER_DEATH:
                 os.unlink(entry.path)

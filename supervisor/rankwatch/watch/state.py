@@ -15,6 +15,7 @@ Event = Json
 
 _KEPT_OF_EACH_KIND = 256
 _KEPT_READINGS = 4
+_KEPT_PROCESSES = 200
 _FATAL_SIGNALS = {"Segm": signal.SIGSEGV, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL, "Floating": signal.SIGFPE}
 
 
@@ -129,8 +130,15 @@ class AttemptState:
                 process.status = self._status_of_vanished(process)
             if process.role in ("worker", "other") and process.exception is None and not process.status:
                 del self.processes[process.pid]  # workers come and go with every epoch
+            self._forget_old_processes()
         if isinstance(event.get("steps"), int) and process.role == "rank":
             process.steps = max(process.steps, event["steps"])
+
+    def _forget_old_processes(self) -> None:
+        current = {self.root_pid, *(rank.pid for rank in self.ranks.values())}
+        ended = [pid for pid, process in self.processes.items() if not process.alive and pid not in current]
+        for pid in ended[:-_KEPT_PROCESSES]:
+            del self.processes[pid]
 
     def _status_of_vanished(self, rank: Process) -> int | None:
         """A shell or mpirun does not tell us how its child ended; a Python parent or the holder soon will."""

@@ -33,11 +33,27 @@ def _run_other_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+def _is_reached_by_path() -> bool:
+    spec = PathFinder.find_spec("sitecustomize")
+    return spec is not None and os.path.dirname(os.path.abspath(spec.origin or "")) == _HERE
+
+
+def _wait_as_spare() -> None:
+    try:
+        sys.modules[_PACKAGE + ".entry"].wait_as_spare()
+    except BaseException:
+        os._exit(1)  # a spare must never run the program unless it was released
+
+
 _start_probe()
 if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    if _PACKAGE + ".state" in sys.modules:
+        vars(sys.modules[_PACKAGE + ".state"])["reached_by_path"] = True
     try:
         _run_other_sitecustomize()
     finally:
         if "_RANKWATCH_SPARE" in os.environ:  # last, when sys.path is complete
-            sys.modules[_PACKAGE + ".entry"].wait_as_spare()
+            _wait_as_spare()
+elif "_RANKWATCH_SPARE" in os.environ and not _is_reached_by_path():
+    os._exit(1)

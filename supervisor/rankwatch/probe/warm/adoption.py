@@ -44,7 +44,8 @@ class SpareRank:
 
     def is_meant_by(self, argv: list[str], env: dict[str, str]) -> bool:
         program = self._recipe["argv"][: commands.python_target(self._recipe["argv"])[1]]
-        return argv[1 : len(program)] == program[1:] and env.get("LOCAL_RANK") == self._recipe["env"].get("LOCAL_RANK")
+        same_rank = env.get("LOCAL_RANK") == self._recipe["env"].get("LOCAL_RANK")
+        return bool(same_rank and argv[1 : len(program)] == program[1:])
 
     def objection(self, request: dict[str, Any], env: dict[str, str]) -> str | None:
         variable = differing_variable(self._recipe["env"], env)

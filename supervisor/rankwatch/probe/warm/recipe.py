@@ -101,6 +101,7 @@ class _ImportNotes:
             "variables": variants,
             "own_packages": sorted(own),
             "sources": sorted(os.path.join(str(self._process["cwd"]), source) for source in sources),
+            "can_wait": state.reached_by_path,
             "started": self._started,
         }
 
