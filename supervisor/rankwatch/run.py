@@ -124,8 +124,8 @@ class Run:
         if left and self._stop_signal is None:
             names = sorted({" ".join(tree.command_of(pid))[:60] for pid in left} - {""})
             self.output.say(f"ending what the command left running: {'; '.join(names[:3])}")
-        for loop in list(self._loops.values()):
-            loop.stage.ended_by_script = True
+        for stage in self.inner_stages:
+            stage.ended_by_script = True
         tree.kill_descendants(self._keeper)
 
     # Stages.
