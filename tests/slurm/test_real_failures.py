@@ -117,6 +117,18 @@ def test_submitit_requeues_by_itself_and_the_script_resumes(lab):
     assert f"Requeued job {job.id}" in (lab.folder / "submitit-logs" / f"{job.id}_0_log.out").read_text()
 
 
+def test_submitits_refusal_to_requeue_stands(lab):
+    submit = (
+        "import submitit, time; executor = submitit.AutoExecutor('logs', 'slurm', slurm_python='rankwatch -- python');"
+        "executor.update_parameters(timeout_min=2); print(executor.submit(time.sleep, 600).job_id)"
+    )
+    job = lab.job(lab.run(sys.executable, "-c", submit).stdout.strip())
+    assert (job.wait(), job.field("Restarts")) == ("FAILED", "0")
+    assert job.story() == [("time_limit", [], "stop")]
+    assert "submitit has decided" in job.report()["attempts"][0]["reason"]
+    assert b"not checkpointable" in (lab.folder / "logs" / f"{job.id}_0_result.pkl").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("options", "command", "fix"),
     [

@@ -15,7 +15,7 @@ from rankwatch.watch.state import Event
 
 _OTHER_STEP_WAIT = 5.0
 _OVERRIDE = "If this is meant, set RANKWATCH_CHECK_ALLOCATION=false."
-_CPU_FIX = "Ask for {} CPUs with --cpus-per-task; from SLURM 22.05 to 23.02, give it to srun as well as to sbatch."
+_CPU_FIX = "Ask for {} CPUs with --cpus-per-task; some SLURM versions need it on srun as well as on sbatch."
 
 
 @dataclass(frozen=True)
