@@ -93,7 +93,7 @@ def test_a_lone_rank_hangs_too(tmp_path):
 def test_what_cannot_end_by_itself_does_not_wait_for_the_hang_timeout(
     tmp_path, scenario, ranks, cause, culprits, words
 ):
-    job = run(tmp_path, *command(scenario, ranks=ranks, hang_timeout="1h"))
+    job = run(tmp_path, *command(scenario, "--seconds", 3, ranks=ranks, hang_timeout="1h"))
     failure(job, cause, culprits)
     assert words in job.stderr
 
@@ -231,7 +231,7 @@ def test_a_timeout_that_fired_is_longer_in_the_next_attempt(tmp_path, arguments)
 @slow
 @pytest.mark.parametrize(
     ("framework", "edit"),
-    [("accelerate", "InitProcessGroupKwargs"), ("trainer", "ddp_timeout=20"), ("lightning", "DDPStrategy")],
+    [("accelerate", "InitProcessGroupKwargs"), ("trainer", "seconds=20"), ("lightning", "DDPStrategy")],
 )
 @pytest.mark.parametrize("extend", [True, False])
 def test_timeouts_take_effect_under_frameworks(tmp_path, framework, edit, extend):

@@ -291,3 +291,8 @@ def test_a_timeout_is_only_ever_raised(fired, current, max_pause):
 def test_the_edit_names_the_scripts_line():
     stack = [["/job/tools/test.py", 183, "main", ""], [C10D, 1, "init_process_group", ""]]
     assert how_to_keep(7200, {"set_at": stack}) == "pass timeout=timedelta(hours=2) to init_process_group (test.py:183)"
+
+
+def test_the_edit_is_in_the_frameworks_own_terms():
+    stack = [MAIN, ["/env/site-packages/transformers/training_args.py", 1, "_setup_devices", ""]]
+    assert how_to_keep(7200, {"set_at": stack}) == "set ddp_timeout=7200 in TrainingArguments (train.py:10)"

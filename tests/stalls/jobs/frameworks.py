@@ -59,14 +59,16 @@ def with_accelerate():
 
 
 def with_trainer():
+    from accelerate import PartialState
     from transformers import Trainer, TrainingArguments
 
     meet()
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # in place of use_cpu, with which Trainer ignores ddp_timeout
+    # On GPUs, Trainer makes this call itself with ddp_timeout; on CPUs it leaves the timeout out.
+    PartialState(cpu=True, backend="gloo", timeout=timedelta(seconds=TIMEOUT))
     arguments = TrainingArguments(
         "out",
         ddp_backend="gloo",
-        ddp_timeout=TIMEOUT,
+        use_cpu=True,
         max_steps=4,
         per_device_train_batch_size=1,
         save_strategy="no",
