@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -19,7 +17,6 @@ from rankwatch.recover.checkpoints.survey import Survey
 
 _MOST_OF_A_FAMILY = 6
 _MOST_FAMILIES = 16
-_MOST_SIBLINGS = 256
 GONE = "is no longer there"
 
 
@@ -41,7 +38,9 @@ class Catalog:
     def add_burst(self, burst: Burst, base_step: int) -> list[Checkpoint]:
         """Look at what a save wrote, in place of any earlier look. The attempt began at `base_step`."""
         before = [entry for entry in self.checkpoints if entry.burst == burst.name]
-        if before and burst.superseded and not any(entry.problem for entry in before):
+        seen = {path for entry in before for path in (*entry.members, *entry.companions)}
+        saw_all = seen >= burst.files.keys() and (seen >= burst.companions.keys() or len(burst.files) == 1)
+        if before and burst.superseded and saw_all and not any(entry.problem for entry in before):
             found = before  # the disk shows less of it now than it did then
         else:
             found = self.survey.of_burst(burst, base_step + burst.steps + 1)
@@ -270,8 +269,9 @@ class Catalog:
     def _find_change(self, checkpoint: Checkpoint) -> str | None:
         """What has happened to it since we looked. Usually nothing, and this is a stat for each file."""
         for path, signature in list(checkpoint.members.items())[:1]:
-            if not self.shelf.locate(path, signature):
-                self._follow_rename(checkpoint.folder or path, path, signature)
+            new_name = self.shelf.find_new_name(checkpoint.folder or path, path, signature)
+            if new_name:
+                self.rename(checkpoint.folder or path, new_name)
         for path, signature in list(checkpoint.members.items()):
             if self.shelf.locate(path, signature):
                 continue
@@ -291,14 +291,6 @@ class Catalog:
         ):
             return None if checkpoint.declared else "has lost its trainer_state.json"
         return None
-
-    def _follow_rename(self, unit: str, member: str, signature: Signature) -> None:
-        """By another program, or by a rank that died before it could say so."""
-        with contextlib.suppress(OSError), os.scandir(os.path.dirname(unit)) as entries:
-            for entry in itertools.islice(entries, _MOST_SIBLINGS):
-                if not entry.is_symlink() and signature_of(entry.path + member[len(unit) :]) == signature:
-                    self.rename(unit, entry.path)
-                    return
 
     def _kept_before(self, torn: Checkpoint) -> list[Checkpoint]:
         """The copy that a probe kept as it began this file, for a supervisor that was not there to hear of it."""

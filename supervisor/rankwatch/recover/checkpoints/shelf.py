@@ -6,6 +6,7 @@ Several nodes may do the same at once, so each step either is atomic or does not
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ from rankwatch.recover.checkpoints.record import Checkpoint, Signature
 
 # Beyond this, files are preserved as hard links, which the probe breaks before the script writes to them.
 _MOST_BYTES_COPIED = 1 << 30
+_MOST_SIBLINGS = 256
 _POINTERS = re.compile(r"latest|last_checkpoint(\.rank_\d+)?|latest_checkpointed_iteration\.txt|checkpoint")
 
 
@@ -36,6 +38,15 @@ class Shelf:
                 return kept
         # Some network file systems number their inodes anew on each mount.
         return path if now and now[:2] == signature[:2] else None
+
+    def find_new_name(self, unit: str, member: str, signature: Signature) -> str | None:
+        """If `unit`, which is or holds `member`, was renamed by another program or a rank that died before it told."""
+        if not self.locate(member, signature):
+            with contextlib.suppress(OSError), os.scandir(os.path.dirname(unit)) as entries:
+                for entry in itertools.islice(entries, _MOST_SIBLINGS):
+                    if not entry.is_symlink() and keep.signature_of(entry.path + member[len(unit) :]) == signature:
+                        return entry.path
+        return None
 
     def kept_versions(self, path: str) -> list[Signature]:
         """The signatures under which `path` has been kept, newest first."""

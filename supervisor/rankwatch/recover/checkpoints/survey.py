@@ -42,6 +42,9 @@ class Survey:
             for path, signature in burst.files.items()
             if not any(is_inside(path, folder) for folder in wholes)
         }
+        for path, signature in list(loose.items())[:8]:
+            if signature and (new_name := self.shelf.find_new_name(path, path, signature)):
+                loose[new_name] = loose.pop(path)
         for path in burst.wholes.keys() - wholes.keys():
             if os.path.isfile(path) and not burst.superseded:
                 loose.setdefault(path, None)

@@ -98,6 +98,7 @@ class Tracker:
 
     def close(self, discard_copies: bool) -> None:
         with self._lock:
+            self._run_tasks()  # they hold copies that are not yet on the list
             self._closed = True
             if discard_copies:
                 for copy in (*self._copies, *(copy for copy, _ in self._new_copies)):
