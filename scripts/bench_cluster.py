@@ -14,6 +14,7 @@ import statistics
 import time
 from typing import Any, Callable
 
+import psutil
 from torch.distributed import TCPStore
 
 from rankwatch.cluster import agreement, digests, store_helper
@@ -32,6 +33,11 @@ STACK = [
     [f"/usr/lib/python3/site-packages/torch/module_{n}.py", 100 + n, f"call_{n}", "return f(x)"] for n in range(25)
 ]
 CHECKPOINTS = [{"path": f"/data/run/step_{step}.pt", "step": step, "seen": False} for step in range(800, 0, -100)]
+
+
+def cpu_seconds() -> float:
+    """Of all nodes and the store together: about what an agreement takes on one core that does nothing else."""
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
 
 
 class Metered:
@@ -152,14 +158,14 @@ class Job:
         self.run_until(lambda: time.monotonic() - began > seconds)
         return (sum(guest.store.bytes for guest in self.guests) - before) / len(self.guests) / seconds
 
-    def agree(self) -> tuple[float, float]:
-        """Seconds from a crash on the last node until all have the verdict, and until all may restart."""
+    def agree(self) -> tuple[float, float, float]:
+        """Seconds from a crash on the last node until all have the verdict, until all may restart, and of CPU."""
         culprit = self.guests[-1]
         frame = Frame("train.py", 40, "main", "loss.backward()")
-        began = time.monotonic()
+        began, used = time.monotonic(), cpu_seconds()
         culprit.fail(Verdict("user_exception", culprit.ranks[-1:], "It raised ValueError.", frame=frame))
         self.run_until(lambda: all("ready" in node.results for node in self.nodes))
-        times = max(node.verdict_at for node in self.nodes) - began, time.monotonic() - began
+        times = max(node.verdict_at for node in self.nodes) - began, time.monotonic() - began, cpu_seconds() - used
         results: Json = culprit.results
         assert all(node.results == results for node in self.nodes)
         assert results["verdict"]["verdict"]["ranks"] == culprit.ranks[-1:]
@@ -181,24 +187,21 @@ def main() -> None:
     options = parser.parse_args()
     if min(options.nodes) < 2 or min(options.ranks, options.rounds, options.seconds) <= 0:
         parser.error("it takes two nodes or more, and ranks, rounds and seconds above 0")
-    print("nodes  verdict s  restart s (median, worst)  steady B/s a node  stalled kB/s a node")
+    print("nodes  verdict s  restart s (median, worst)  CPU s  steady B/s a node  stalled kB/s a node")
     for count in options.nodes:
         job = Job(count, options.ranks)
         try:
             job.traffic(1.0)
             steady = job.traffic(options.seconds)
-            verdicts, restarts = zip(*(job.agree() for _ in range(options.rounds)))
+            verdicts, restarts, work = zip(*(job.agree() for _ in range(options.rounds)))
             job.guests[-1].member.state["stalled"] = True
             job.traffic(min(options.seconds, 4))
             stalled = job.traffic(min(options.seconds, 9))
         finally:
             job.link.close()
-        middle, worst = statistics.median(restarts), max(restarts)
-        verdict = statistics.median(verdicts)
-        print(
-            f"{count:5}  {verdict:9.2f}  {middle:17.2f}, {worst:6.2f}  {steady:17.0f}  {stalled / 1000:19.1f}",
-            flush=True,
-        )
+        verdict, restart, cpu = map(statistics.median, (verdicts, restarts, work))
+        times = f"{verdict:9.2f}  {restart:17.2f}, {max(restarts):6.2f}  {cpu:5.2f}"
+        print(f"{count:5}  {times}  {steady:17.0f}  {stalled / 1000:19.1f}", flush=True)
 
 
 if __name__ == "__main__":

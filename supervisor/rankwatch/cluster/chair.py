@@ -169,7 +169,7 @@ class Chair:
     def _status(self, now: float) -> Json:
         here = {member: seat.state for member, seat in self.seats.items() if self._is_here(seat, now)}
         endings = [self._regroup_in, *(state["round"] for state in here.values() if state["ending"])]
-        if any(_has_walked_out(seat) for seat in self.seats.values()):
+        if any(has_walked_out(seat.state["farewell"]) for seat in self.seats.values()):
             endings.append(self._own.state["round"])
         lost = [seat for seat in self.seats.values() if not seat.state["farewell"] and not self._is_here(seat, now)]
         return {
@@ -186,10 +186,15 @@ class Chair:
 
     def _settle(self, now: float) -> Json | None:
         question = _question(self._own.answer)
-        if not self._own.answer or question == _question(self._posted.get("result", {})):
+        if (
+            not self._own.answer
+            or is_independent(self._own.state["farewell"])
+            or question == _question(self._posted.get("result", {}))
+        ):
             return None
         number, step = question
         seats = {member: seat for member, seat in self.seats.items() if seat.first_round <= number}
+        seats = {member: seat for member, seat in seats.items() if not is_independent(seat.state["farewell"])}
         missing = {member: seat for member, seat in seats.items() if _question(seat.answer) != question}
         if any(self._is_here(seat, now) for seat in missing.values()) or (self.awaits_absent and self.absent):
             return None
@@ -204,7 +209,7 @@ class Chair:
             self._dropped.update(missing)
             self.seats = {member: seat for member, seat in self.seats.items() if member not in missing}
         elif step == "verdict":
-            left = [seat.state for seat in missing.values() if _has_walked_out(seat)]
+            left = [seat.state for seat in missing.values() if has_walked_out(seat.state["farewell"])]
             answers += [farewell_as_answer(state["host"], state["farewell"], state["ranks"], now) for state in left]
         return {"round": number, "step": step, "value": combine(step, answers, gaps)}
 
@@ -229,6 +234,9 @@ def _question(message: Json) -> tuple[Any, Any]:
     return message.get("round"), message.get("step")
 
 
-def _has_walked_out(seat: Seat) -> bool:
-    farewell = seat.state["farewell"]
+def is_independent(farewell: Json | None) -> bool:
+    return farewell is not None and farewell["independent"]
+
+
+def has_walked_out(farewell: Json | None) -> bool:
     return farewell is not None and not farewell["independent"] and farewell["verdict"]["cause"] != "none"

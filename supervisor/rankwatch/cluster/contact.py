@@ -7,7 +7,14 @@ import time
 from typing import Any, Callable
 
 from rankwatch.cluster.agreement import Answer, Gaps, Gone
-from rankwatch.cluster.chair import farewell_as_answer, meeting_place, member_name, views_interval
+from rankwatch.cluster.chair import (
+    farewell_as_answer,
+    has_walked_out,
+    is_independent,
+    meeting_place,
+    member_name,
+    views_interval,
+)
 from rankwatch.cluster.digests import Digester
 from rankwatch.cluster.link import Link
 from rankwatch.cluster.member import Member
@@ -78,9 +85,8 @@ class Contact:
 
     @property
     def others_are_ending(self) -> bool:
-        farewell = self.status.get("farewell")
-        has_walked_out = farewell and not farewell["independent"] and farewell["verdict"]["cause"] != "none"
-        return bool(has_walked_out or self._member.was_dropped or self.status.get("ending") == self.state["round"])
+        is_over = has_walked_out(self.status.get("farewell")) or self._member.was_dropped
+        return is_over or self.status.get("ending") == self.state["round"]
 
     @property
     def another_is_saving(self) -> bool:
@@ -114,13 +120,14 @@ class Contact:
 
     def gaps(self) -> Gaps:
         """For a member that has to decide without the chair."""
-        gone = [self._chair] if self._member.admitted and not self.is_chair and self._chair_is_gone else []
+        is_missed = self._chair_is_gone and not self.is_chair and not is_independent(self.status.get("farewell"))
+        gone = [self._chair] if self._member.admitted and is_missed else []
         timeout = self._job.settings.node_timeout
         return Gaps(gone, self._link.absent, False, timeout, meeting_place(self.membership))
 
     def last_words(self) -> list[Answer]:
         """The chair's verdict, if it has left with one."""
-        if not self.status.get("farewell") or not self.others_are_ending:
+        if not has_walked_out(self.status.get("farewell")):
             return []
         return [farewell_as_answer(self._chair.host, self.status["farewell"], list(self._chair.ranks), 0.0)]
 
@@ -160,7 +167,7 @@ class Contact:
             self.say_once(f"warning: {problem}")
         if not self._has_joined and self._member.admitted and not link.absent:
             self._has_joined = True
-            self._job.record("team_joined", members=len(self._member.topics["roster"]["members"]), leads=self.leads)
+            self._job.record("team_joined", leads=self.leads)
             if self.is_chair and not self._has_secret:
                 self.say_once(
                     f"warning: anyone who can reach {meeting_place(self.membership)} can stop or restart this job. "

@@ -214,7 +214,8 @@ class Team(Feature):
 
     def agree_on_verdict(self, verdict: Verdict) -> Verdict:
         contact, attempt, self._running = self._contact, self.job.attempt, False
-        if contact is not None and not self._independent and attempt.ranks and not self._is_coupled(contact):
+        has_shown_itself = attempt.ranks or verdict.cause == "none"
+        if contact is not None and not self._independent and has_shown_itself and not self._is_coupled(contact):
             self._go_own_way(contact)
         if contact is None or self._independent:
             return verdict

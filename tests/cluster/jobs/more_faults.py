@@ -1,5 +1,6 @@
 """tests/jobs/train.py with more kinds of fault, and with a collective timeout of `TIMEOUT` seconds if that is set."""
 
+import json
 import os
 import sys
 import time
@@ -7,6 +8,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -44,6 +46,16 @@ def raise_during_save(barrier):
     barrier()
 
 
+class OneBad(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if index == 2:
+            raise OSError("truncated image")
+        return index
+
+
 def meet():
     """So that a short timeout is not spent on a slower node's imports."""
     torch.optim.SGD([torch.zeros(1)], lr=1)
@@ -54,6 +66,7 @@ def meet():
         time.sleep(0.01)
 
 
+train.FAULTS.update(bad_sample=lambda: list(torch.utils.data.DataLoader(OneBad())))
 train.FAULTS.update(evaluate=evaluate, wrong_size=lambda: dist.all_reduce(torch.ones(1000)))
 if "TIMEOUT" in os.environ:
     meet()
@@ -61,3 +74,8 @@ if "TIMEOUT" in os.environ:
 if "SLOW_SAVE" in os.environ and "--resume" not in " ".join(sys.argv):
     torch.save, dist.barrier = partial(save_slowly, torch.save), partial(raise_during_save, dist.barrier)
 train.main()
+if "FAIL_AT_THE_END" in os.environ and os.environ["RANK"] == "1" and "--resume" not in sys.argv:
+    first_rank = json.loads(Path("out/starts-0").read_text())["pid"]
+    while psutil.pid_exists(first_rank):
+        time.sleep(0.05)
+    train.raise_error()
