@@ -143,7 +143,7 @@ def test_every_released_format_opens_whole(folder, tmp_path):
         assert [attempt["cause"] for attempt in report["attempts"]] == ["segfault", "hang", "none"]
         assert all(old.items() <= new.items() for old, new in zip(saved["attempts"], report["attempts"]))
     assert run(tmp_path, "report", folder, "--html", "page.html").status == 0
-    assert json.loads(run(tmp_path, "status", folder, "--json").stdout)["state"] == "succeeded"
+    assert json.loads(run(tmp_path, "status", folder, "--json").stdout)["outcome"] == "succeeded"
 
 
 def test_a_folder_cut_off_at_any_byte_gives_a_report(tmp_path, monkeypatch):

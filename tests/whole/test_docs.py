@@ -42,7 +42,7 @@ def is_launch(command):
     return command.split()[0] not in SUBCOMMANDS
 
 
-@pytest.mark.parametrize("command", filter(is_launch, shown_commands()))
+@pytest.mark.parametrize("command", list(filter(is_launch, shown_commands())))
 def test_each_launch_line_has_only_options_that_exist(command):
     invocation = parse(shlex.split(command))
     invocation.flags.pop("config", None)
@@ -59,7 +59,7 @@ def test_each_launch_line_has_only_options_that_exist(command):
 def test_each_reading_command_runs(tmp_path, command):
     log = b'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\nKeyError: 1\n'
     shutil.copytree(ROOT / "tests/core/formats/1", tmp_path / "rankwatch-runs/newest")
-    words = [word.replace("*", "1").replace("CAUSE", "hang") for word in shlex.split(command)]
+    words = [word.strip("[]").replace("*", "1").replace("CAUSE", "hang") for word in shlex.split(command)]
     for word in words[1:]:
         if word.startswith(("rankwatch-runs/", "RUN_DIR")):
             shutil.copytree(ROOT / "tests/core/formats/1", tmp_path / word, dirs_exist_ok=True)
