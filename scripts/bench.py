@@ -51,12 +51,13 @@ class Bench:
     def start(self, contender: str, *arguments: object, ranks: int = 2, script: Path = JOB) -> Iterator[Job]:
         launch = ["--nnodes=1", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
         launch += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--max-restarts=100", script, *arguments]
-        # Without this, torchrun's own restart works only now and then.
-        variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1, "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+        variables: dict[str, object] = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+        if contender in PEERS:  # without this, their own restart works only now and then
+            variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = 1
         if contender == "ft_launcher":
             program = [PEERS_FOLDER / "bin/ft_launcher"]
             variables["PYTHONPATH"] = PEERS_FOLDER
-        elif contender == "torchrun":
+        elif contender in ("torchrun", FRESH):
             program = [BIN / "torchrun"]
         else:
             mode = {"rankwatch cold": "off", "rankwatch warm": "on", "rankwatch": "auto"}[contender]
@@ -71,12 +72,13 @@ class Bench:
     def restart(self, *arguments: str) -> None:
         """From SIGKILL of rank 1 to the next training step of a new rank 0."""
         times = defaultdict(list)
-        for contender in self.rounds(*CONTENDERS):
+        for contender in self.rounds(FRESH, *CONTENDERS):
             with self.start(contender, f"--backend={self.args.backend}", *arguments) as job:
                 first, second = steps_of(job, 0), steps_of(job, 1)
+                if contender == FRESH:
+                    times[FRESH].append(job.wait_for(first.read, "the first step")[0].at - job.started)
+                    continue
                 job.wait_for(lambda job=job: (job.folder / "last.pt").exists(), "a checkpoint")
-                if contender == "torchrun":
-                    times[FRESH].append(first.read()[0].at - job.started)
                 if contender == "rankwatch warm":
                     job.wait_for(lambda job=job: job.events("spare_ready"), "the spare")
                 old = first.read()[-1].pid

@@ -174,6 +174,7 @@ class AttemptLoop:
         ordered = stage.ordered_end
         attempt.fault_at = ordered[1] if ordered else faults[0].at if faults else time.monotonic()
         self._clock.begin(attempt.fault_at)
+        stage.holds_launcher = True  # until the survivors have been heard
         stage.emit("fault", began_at=attempt.fault_at)
         if faults and not ordered and faults[0].process.exception is not None:
             stage.handle_until(lambda: not attempt.live_ranks, _TWIN_GRACE)
@@ -337,7 +338,7 @@ class AttemptLoop:
         stage, attempt = self.stage, self.stage.attempt
         stage.record("feature_error", feature="attempt loop", traceback=traceback.format_exc())
         stage.say(f"supervision failed, so the job goes on without restarts: {error!r}")
-        stage.features = features.Features(stage)
+        stage.features, stage.holds_launcher = features.Features(stage), False
         if stage.launch:
             self._let_run()
         status = 1 if attempt.status is None else attempt.status

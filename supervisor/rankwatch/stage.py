@@ -199,11 +199,11 @@ class Stage:
                 for _ in range(self._events.qsize()):
                     self._handle(self._events.get_nowait())
             now = time.monotonic()
+            if condition():
+                return True
             if self._awaiting_leave and not self.holds_launcher and not self.saving():
                 while self._awaiting_leave:
                     self.ask(self._awaiting_leave.pop(), "leave_given")
-            if condition():
-                return True
             if now >= deadline:
                 return False
             if on_tick is not None and now >= self._next_tick:

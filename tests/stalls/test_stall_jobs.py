@@ -101,8 +101,7 @@ def test_what_cannot_end_by_itself_does_not_wait_for_the_hang_timeout(
 def test_the_rank_that_a_size_mismatch_aborts_is_not_blamed(tmp_path):
     job = run(tmp_path, *command("wrong_size", "--seconds", 3, ranks=3))
     assert (tmp_path / "fired").exists()
-    # The odd rank is named only if every survivor answers before it is ended.
-    assert job.verdicts in ([("collective_mismatch", [1])], [("collective_mismatch", [])])
+    assert job.verdicts == [("collective_mismatch", [1])]
 
 
 @slow

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rankwatch.stage import Stage
 
 SURVIVOR_GRACE = 3.0
-_ANSWER_WAIT = 0.5
+_ANSWER_WAIT = 2.0
 _QUICK_ANSWER_WAIT = 0.02
 _KERNEL_GRACE = 60.0  # a driver can take this long to free a process's GPU memory
 
@@ -45,6 +45,7 @@ def end_ranks(stage: Stage, blocked: Collection[int], victims: Callable[[], Coll
 
 
 def _take_pulses(stage: Stage, timeout: float) -> None:
+    stage.handle_until(lambda: True, 0)  # features ask their own questions on "fault", and get answered first
     asked_at = time.monotonic()
     for rank in stage.attempt.live_ranks:
         stage.ask(rank.pid, "pulse")

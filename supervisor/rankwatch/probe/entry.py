@@ -104,6 +104,8 @@ def _start_in_launcher() -> None:
     os.environ[state.LAUNCHER_PID] = str(os.getpid())
     link.introduce_again()
     link.emit("launcher")
+    if state.plan.get("attempt", 0) > 1:
+        _install("rendezvous")
 
 
 def _start_in_program(program: str) -> None:

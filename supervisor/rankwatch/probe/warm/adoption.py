@@ -8,7 +8,7 @@ import os
 import socket
 import subprocess
 import sys
-from typing import Any, Callable
+from typing import Any
 
 from .. import commands, hooks, link, state
 from .recipe import differing_variable
@@ -22,8 +22,6 @@ _LAUNCHER_MODULES = {
     "torchrun": _TORCHRUN,
     "accelerate": (*_TORCHRUN, "accelerate.commands.accelerate_cli", "accelerate.commands.launch"),
 }
-_QUICK_POLLS = 50
-_QUICK_POLL = 0.04
 
 
 class SpareRank:
@@ -98,21 +96,6 @@ def preload_launcher(launcher: str, program: str) -> None:
         except ImportError:
             continue
     sys.modules.pop(program, None)  # `python -m` warns of a module that is loaded already
-    hooks.when_imported("torch.distributed.elastic.rendezvous.dynamic_rendezvous", _hurry_rendezvous)
-
-
-def _hurry_rendezvous(rendezvous: Any) -> None:
-    """It sleeps up to 0.3 s to spread arrivals and then polls once a second, which would be most of the restart."""
-    polls = iter(range(_QUICK_POLLS))
-
-    def make_wrapper(delay: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(seconds: Any) -> None:
-            if not isinstance(seconds, tuple):
-                delay(seconds if next(polls, None) is None else min(seconds, _QUICK_POLL))
-
-        return wrapper
-
-    hooks.wrap(rendezvous, "_delay", make_wrapper)
 
 
 def adopt(ranks: list[SpareRank]) -> None:
