@@ -186,11 +186,8 @@ class Chair:
 
     def _settle(self, now: float) -> Json | None:
         question = _question(self._own.answer)
-        if (
-            not self._own.answer
-            or is_independent(self._own.state["farewell"])
-            or question == _question(self._posted.get("result", {}))
-        ):
+        is_settled = question == _question(self._posted.get("result", {}))
+        if is_settled or not self._own.answer or is_independent(self._own.state["farewell"]):
             return None
         number, step = question
         seats = {member: seat for member, seat in self.seats.items() if seat.first_round <= number}
