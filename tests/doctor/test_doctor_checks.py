@@ -54,7 +54,9 @@ def torch_with(**facts):
         (machine(lost=True), None, "failed", "GPU 0 does not answer"),
         (machine(ecc_errors=3), None, "failed", "3 uncorrectable"),
         (machine(throttled="overheating"), None, "warning", "overheating"),
-        (machine(processes={os.getpid(): GIB}), None, "warning", f"in use by pid {os.getpid()} (py"),
+        pytest.param(
+            machine(processes={os.getpid(): GIB}), None, "warning", f"in use by pid {os.getpid()} (py", id="in use"
+        ),
         (machine(memory_used=60 * GIB), None, "failed", "not visible from here, with 75%"),
     ],
 )
