@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Iterable
 
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,6 +36,18 @@ def name_ranks(ranks: Iterable[int], *, capital: bool = False) -> str:
     distinct = set(ranks)
     phrase = f"rank{'s' if len(distinct) > 1 else ''} {number_ranges(distinct)}" if distinct else "a rank"
     return phrase[0].upper() + phrase[1:] if capital else phrase
+
+
+def plural(count: int, noun: str) -> str:
+    """`1 node`, `2 nodes`."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 def duration(seconds: float) -> str:

@@ -17,7 +17,7 @@ from rankwatch.doctor.check import FAILED, OK, SKIPPED, WARNING, Check
 from rankwatch.errors import RankwatchError
 from rankwatch.model import SCHEMA
 from rankwatch.settings import load_settings
-from rankwatch.text import printable
+from rankwatch.text import plural, printable
 
 _LABELS = {OK: "ok", WARNING: "warning", FAILED: "FAILED", SKIPPED: "skipped"}
 _WIDTH = 80
@@ -87,7 +87,7 @@ def _wrap(text: str, start: str) -> list[str]:
 
 def _conclusion(checks: list[Check]) -> str:
     counts = Counter(check.status for check in checks)
-    warnings = f", with {counts[WARNING]} warning{'s' if counts[WARNING] > 1 else ''}" if counts[WARNING] else ""
+    warnings = f", with {plural(counts[WARNING], 'warning')}" if counts[WARNING] else ""
     if counts[FAILED]:
         return f"\n{counts[FAILED]} of {len(checks)} checks failed on {socket.gethostname()}{warnings}."
     return f"\nAll checks passed on {socket.gethostname()}{warnings}."

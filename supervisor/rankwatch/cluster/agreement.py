@@ -9,7 +9,7 @@ from typing import Any
 
 from rankwatch.diagnose.stall_hindsight import with_last_operations
 from rankwatch.model import Evidence, Json, Verdict
-from rankwatch.text import duration, name_ranks
+from rankwatch.text import duration, name_ranks, plural
 
 REGROUPED = "membership_changed"
 _FROM_OUTSIDE = ("time_limit", "preempted", "terminated")  # each explains those after it
@@ -146,7 +146,7 @@ def one_verdict(answers: Sequence[Answer], gaps: Gaps) -> Verdict:
     silent = [] if any(a.value["outlived"] for a in answers) else [gone for gone in gaps.gone if not gone.reason]
     if gaps.regrouped and first.is_consequence and (gaps.gone or first.weight >= 2):
         change = f"{_names(gaps.gone)} left the job" if gaps.gone else "A node joined the job"
-        left = f"{len(answers)} node{'s' * (len(answers) > 1)}"
+        left = plural(len(answers), "node")
         return regrouped(f"{_capital(change)}, which goes on with {left}.", orderly=not gaps.gone)
     if silent and first.weight >= 0 and not gaps.regrouped:
         return _node_failure(silent, gaps, [report for report in reports if not report.is_consequence])

@@ -11,6 +11,7 @@ from rankwatch.feature import Feature, Job
 from rankwatch.launch.command import Command
 from rankwatch.model import Evidence, Finding, Verdict
 from rankwatch.recover.plan import Plan
+from rankwatch.text import plural
 from rankwatch.watch.state import Event
 
 _OTHER_STEP_WAIT = 5.0
@@ -86,23 +87,19 @@ def _too_few_cpus(command: Command, slurm: Slurm) -> Mistake | None:
     ranks = command.option("nproc-per-node") or ""
     if not ranks.isdecimal() or len(ranks) > 9 or slurm.cpus is None or int(ranks) <= slurm.cpus:
         return None
-    return Mistake("cpus", f"{ranks} ranks share {_cpus(slurm.cpus)}.", _CPU_FIX.format(f"at least {ranks}"))
+    return Mistake("cpus", f"{ranks} ranks share {plural(slurm.cpus, 'CPU')}.", _CPU_FIX.format(f"at least {ranks}"))
 
 
 def crowded_workers(workers: int, ranks: int, cpus: int | None) -> Mistake | None:
     if cpus is None or workers * ranks <= cpus:
         return None
     each = f" ({workers} for each of {ranks} ranks)" if ranks > 1 else ""
-    summary = f"{workers * ranks} DataLoader workers{each} share {_cpus(cpus)}."
+    summary = f"{workers * ranks} DataLoader workers{each} share {plural(cpus, 'CPU')}."
     return Mistake("workers", summary, _CPU_FIX.format((workers + 1) * ranks) + " Or lower num_workers.")
 
 
 def _nodes(count: int) -> str:
-    return f"{count} node{'s' * (count != 1)}"
-
-
-def _cpus(count: int) -> str:
-    return f"{count} CPU{'s' * (count != 1)}"
+    return plural(count, "node")
 
 
 class AllocationCheck(Feature):

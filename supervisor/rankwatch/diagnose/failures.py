@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rankwatch.model import Evidence, Finding, Verdict, frames_from_rows
-from rankwatch.text import name_ranks
+from rankwatch.text import name_ranks, signal_name
 from rankwatch.watch.state import AttemptState, Process
 
 if TYPE_CHECKING:
@@ -210,10 +210,3 @@ def stopped_by(number: int) -> Verdict:
         advice=["Run long jobs under tmux, nohup or a scheduler."] if number == signal.SIGHUP else [],
         details={"signal": int(number)},
     )
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

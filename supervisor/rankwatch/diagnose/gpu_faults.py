@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from rankwatch.diagnose.gpu_devices import Gpu
 from rankwatch.diagnose.gpu_placement import Placement
 from rankwatch.model import Evidence, Finding, Verdict
-from rankwatch.text import name_ranks, size
+from rankwatch.text import name_ranks, plural, size
 
 _PROGRAM_XIDS = {
     13: "an illegal instruction or address in a kernel",
@@ -60,7 +60,7 @@ def faults_between(before: Sequence[Gpu], after: Sequence[Gpu], at: float) -> li
         if new.lost and not old.lost:
             faults.append(GpuFault(new.index, f"GPU {new.index} is lost: the driver cannot reach it", "hardware", at))
         elif old.ecc_errors is not None and (count := (new.ecc_errors or 0) - old.ecc_errors) > 0:
-            text = f"GPU {new.index} had {count} uncorrectable ECC error{'s' if count > 1 else ''}"
+            text = f"GPU {new.index} had {plural(count, 'uncorrectable ECC error')}"
             faults.append(GpuFault(new.index, text, "hardware", at))
     return list(dict.fromkeys(faults))  # MIG instances share their GPU's counters
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.diagnose.gpu_devices import Gpu, names_by_index, order_is_known, select_visible
 from rankwatch.model import Finding
-from rankwatch.text import name_ranks, number_ranges, size
+from rankwatch.text import name_ranks, number_ranges, plural, size
 
 # An empty GPU shows the driver's own reserve, and a bare CUDA context takes less than this too.
 _NEXT_TO_NOTHING = 1 << 30
@@ -161,7 +161,7 @@ def _too_many(idle: Sequence[Gpu], placement: Placement, rank_count: int, option
     total = len(placement.given)
     summary = (
         f"{_name_gpus(idle)} {_are(idle)} idle: the job was given {total} GPUs on this node, "
-        f"and runs {rank_count} rank{'s' if rank_count > 1 else ''} here."
+        f"and runs {plural(rank_count, 'rank')} here."
     )
     advice = f"Start a rank for each GPU (--{option}-per-node={rank_count + len(idle)}), or give the job fewer GPUs."
     if rank_count >= total:

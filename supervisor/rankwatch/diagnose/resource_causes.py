@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from rankwatch.diagnose.memory_growth import Growth, describe_growth, growth_advice
 from rankwatch.model import Evidence, Json, Verdict
-from rankwatch.text import name_ranks, size
+from rankwatch.text import name_ranks, plural, size
 
 # A large process takes this long to be torn down, so its end may be seen well after the kill was counted.
 OOM_KILL_SEEN_WITHIN = 60.0
@@ -114,7 +114,7 @@ def _memory_in_use(sample: Json) -> Evidence:
     limit = f"the limit of {size(sample['limit'])}" if sample["cgroup"] else f"the machine's {size(sample['limit'])}"
     text = f"Last measured: {size(sample['used'])} of {limit} in use; the ranks held {size(_sum(sample, 'own'))}"
     if count := _sum(sample, "worker_count"):
-        text += f", and {count} DataLoader worker{'s' if count > 1 else ''} {size(_sum(sample, 'workers'))}"
+        text += f", and {plural(count, 'DataLoader worker')} {size(_sum(sample, 'workers'))}"
     if sample["swap"]:
         text += f"; {size(sample['swap'])} was in swap"
     return Evidence(text, "cgroup" if sample["cgroup"] else "/proc/meminfo")

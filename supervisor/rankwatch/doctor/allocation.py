@@ -7,7 +7,7 @@ import time
 from rankwatch.cluster.slurm import Slurm, SlurmError
 from rankwatch.cluster.slurm_formats import JobStatus
 from rankwatch.doctor.check import FAILED, SKIPPED, WARNING, Check, Problem, conclude
-from rankwatch.text import duration
+from rankwatch.text import duration, plural
 from rankwatch.watch.nvml import GpuSurvey
 
 _LEAST_TIME = 600.0
@@ -18,9 +18,9 @@ def check_slurm(slurm: Slurm | None, survey: GpuSurvey) -> Check:
     if slurm is None:
         return Check("slurm", SKIPPED, "This is not inside a SLURM allocation.")
     problems = _resource_problems(slurm, survey)
-    facts = [_count(len(slurm.job_nodes) or 1, "node")]
+    facts = [plural(len(slurm.job_nodes) or 1, "node")]
     if slurm.cpus:
-        facts.append(f"{_count(slurm.cpus, 'CPU')} and {_count(slurm.gpus, 'GPU')} here")
+        facts.append(f"{plural(slurm.cpus, 'CPU')} and {plural(slurm.gpus, 'GPU')} here")
     try:
         status = slurm.status()
     except SlurmError as error:
@@ -39,14 +39,14 @@ def _resource_problems(slurm: Slurm, survey: GpuSurvey) -> list[Problem]:
         summary = f"This shell is on {slurm.node}, outside the allocation, so the other checks describe the wrong host."
         return [Problem(WARNING, summary, "Run `srun rankwatch doctor`.")]
     if len(survey.gpus) < slurm.gpus:
-        summary = f"SLURM gave this task {_count(slurm.gpus, 'GPU')}, but it sees {len(survey.gpus)}."
+        summary = f"SLURM gave this task {plural(slurm.gpus, 'GPU')}, but it sees {len(survey.gpus)}."
         fix = "Leave CUDA_VISIBLE_DEVICES as SLURM sets it; in a container, pass --nv or --gpus all."
         problems.append(Problem(FAILED, summary, fix))
     elif survey.gpus and not slurm.gpus:
         summary = "GPUs are visible, but SLURM gave this task none, so they may be another job's."
         problems.append(Problem(WARNING, summary, "Ask for them with --gres=gpu:N."))
     if slurm.cpus and slurm.cpus < _CPUS_FOR_A_GPU * slurm.gpus:
-        summary = f"{_count(slurm.cpus, 'CPU')} cannot feed {_count(slurm.gpus, 'GPU')}."
+        summary = f"{plural(slurm.cpus, 'CPU')} cannot feed {plural(slurm.gpus, 'GPU')}."
         problems.append(Problem(WARNING, summary, f"Ask for --cpus-per-task={4 * slurm.gpus} or more."))
     return problems
 
@@ -66,7 +66,3 @@ def _job_problems(status: JobStatus, left: float | None) -> list[Problem]:
 
 def _short(hosts: list[str]) -> set[str]:
     return {host.partition(".")[0] for host in hosts}
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'' if number == 1 else 's'}"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from rankwatch.doctor.check import FAILED, OK, SKIPPED, Check
 from rankwatch.doctor.children import Outcome, run_children
-from rankwatch.text import name_ranks
+from rankwatch.text import name_ranks, plural
 
 _NAME = "all_reduce"
 # The ranks meet through a file and talk over loopback, so that the check opens nothing to the network.
@@ -66,5 +66,5 @@ def judge(outcomes: list[Outcome], backend: str, seconds: float) -> Check:
     if wrong:
         fix = "Do not train here: data is corrupted on its way. Report the node; NCCL_P2P_DISABLE=1 may avoid it."
         return Check(_NAME, FAILED, f"{name_ranks(wrong, capital=True)} got a wrong sum from {backend}.", fix)
-    who = f"{count} GPU{'s' if count > 1 else ''}" if backend == "nccl" else f"{count} processes"
+    who = plural(count, "GPU") if backend == "nccl" else f"{count} processes"
     return Check(_NAME, OK, f"{who} got the right sum with {backend}.")

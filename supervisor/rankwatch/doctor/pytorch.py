@@ -6,6 +6,7 @@ import re
 
 from rankwatch.doctor.check import FAILED, OK, SKIPPED, WARNING, Check
 from rankwatch.doctor.children import Outcome
+from rankwatch.text import plural
 from rankwatch.watch.nvml import NO_DRIVER, GpuSurvey
 
 _OLDEST_TORCH = (1, 13)
@@ -63,7 +64,7 @@ def _check_kernels(found: Outcome, survey: GpuSurvey) -> Check:
             return Check("driver", FAILED, summary, f"Install a build for this GPU; {_OTHER_BUILD}.")
     count = len(found.facts["capabilities"])
     versions = f" with CUDA {cuda} on driver {survey.driver}" if cuda and survey.driver else ""
-    return Check("driver", OK, f"torch can use {count} GPU{'s' if count > 1 else ''}{versions}.")
+    return Check("driver", OK, f"torch can use {plural(count, 'GPU')}{versions}.")
 
 
 def _runs_on(architecture: str, major: int, minor: int) -> bool:

@@ -9,12 +9,11 @@ import re
 import signal
 from dataclasses import dataclass, replace
 
-from rankwatch.diagnose.failures import signal_name
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Evidence, Frame, Json, StackGroup, Verdict, frames_from_rows
 from rankwatch.probe import data_ledger
 from rankwatch.recover.plan import Plan
-from rankwatch.text import printable, shorten
+from rankwatch.text import printable, shorten, signal_name
 from rankwatch.watch.state import Event, Process
 
 # What an error's text alone suggests, wrongly if a dataset raised it: a torn `.pt` sample, a dropped download.

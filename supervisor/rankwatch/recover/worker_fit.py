@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rankwatch.model import Json, Verdict
-from rankwatch.text import size
+from rankwatch.text import plural, size
 
 # A measurement taken as the resource ran out shows what the workers had got so far, not what they wanted.
 _STILL_GROWING = 2.0
@@ -106,4 +106,4 @@ def _fit_descriptors(files: Json, loaders: Loaders) -> Fit | None:
 
 
 def _workers(count: int) -> str:
-    return f"{count} worker{'s' if count != 1 else ''}"
+    return plural(count, "worker")

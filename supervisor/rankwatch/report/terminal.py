@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 
 from rankwatch.model import Attempt, Finding, Frame, Report, StackGroup, Verdict
-from rankwatch.text import duration, name_ranks, printable, shorten
+from rankwatch.text import duration, name_ranks, plural, printable, shorten
 
 # So that a verdict fits one screen; the JSON and the HTML page have everything.
 _MOST_EVIDENCE = 4
@@ -54,7 +54,7 @@ def render_finding(finding: Finding) -> str:
 
 def render_success(report: Report) -> str:
     restarts = sum(attempt.action in ("restart", "requeue") for attempt in report.attempts)
-    after = f" after {restarts} restart{'s' if restarts > 1 else ''}" if restarts else ""
+    after = f" after {plural(restarts, 'restart')}" if restarts else ""
     share = f"; {report.useful_share:.0%} of its time was useful" if restarts and report.useful_share else ""
     return f"rankwatch: the job finished{after}{share}"
 
