@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import queue
 import signal
 import time
@@ -286,8 +285,7 @@ class Stage:
     def signal(self, pid: int, number: int) -> None:
         if pid in self.attempt.processes and number in (*signals.STOP_SIGNALS, signal.SIGKILL):
             self.attempt.processes[pid].signals.setdefault(number, time.monotonic())
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
+        tree.send(pid, number)
 
 
 def _is_worth_keeping(event: Event) -> bool:

@@ -19,6 +19,7 @@ from rankwatch.cluster.slurm_warning import listeners
 from rankwatch.cluster.slurm_wind_down import WindDown
 from rankwatch.cluster.team import Team
 from rankwatch.feature import Feature, Job
+from rankwatch.launch.signals import USER_SIGNALS
 from rankwatch.model import Json, Verdict
 from rankwatch.recover.plan import Plan
 from rankwatch.text import duration
@@ -90,7 +91,7 @@ class Scheduler(Feature):
         self._note_new_checkpoint()
         earlier = attempt.events("checkpoint")[-2:-1]
         self._save_interval = event["at"] - (earlier[0]["at"] if earlier else attempt.first_step_at or event["at"])
-        self._saves_when_warned = any(listeners(self.job.command, attempt, number) for number in policy.USER_SIGNALS)
+        self._saves_when_warned = any(listeners(self.job.command, attempt, number) for number in USER_SIGNALS)
 
     def _note_new_checkpoint(self) -> None:
         self._new_checkpoint = True

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rankwatch.cluster.slurm_formats import JobStatus, WarningSignal
+from rankwatch.launch.signals import USER_SIGNALS
 from rankwatch.model import Evidence, Verdict
 from rankwatch.settings import Settings
 from rankwatch.text import duration
 
-USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 SIGNAL_SLACK = 70.0  # SLURM sends a warning up to a minute early
 
 _AUTO_MARGIN = 600.0

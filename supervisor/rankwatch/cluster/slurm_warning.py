@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankwatch.launch.command import Command
+from rankwatch.launch.signals import handles
 from rankwatch.probe import tree
 from rankwatch.watch.state import AttemptState
 
 _STEPS_TO_LEAVE = 2  # a handler often only sets a flag, which the loop reads after its step
 _SECONDS_TO_LEAVE = 5.0
-
-
-def handles(pid: int, number: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
-        caught = next((int(line.split()[1], 16) for line in status if line.startswith("SigCgt:")), 0)
-        return bool(caught >> (number - 1) & 1)
-    return False
 
 
 def listeners(command: Command, attempt: AttemptState, number: int) -> list[int]:

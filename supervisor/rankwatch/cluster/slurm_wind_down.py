@@ -14,6 +14,7 @@ from rankwatch.cluster.slurm_controller import ANSWER_WAIT, Controller
 from rankwatch.cluster.slurm_formats import JobStatus
 from rankwatch.cluster.slurm_warning import Notice, listeners, send_first_handled
 from rankwatch.feature import Job
+from rankwatch.launch.signals import USER_SIGNALS
 from rankwatch.model import Verdict
 from rankwatch.probe import state, tree
 from rankwatch.text import duration
@@ -159,7 +160,7 @@ class WindDown:
         if notice.heard_at is not None:
             return
         asked = self._controller.warning
-        numbers = [*policy.USER_SIGNALS, *last_resort]
+        numbers = [*USER_SIGNALS, *last_resort]
         numbers.sort(key=lambda number: asked is None or number != asked.signal)
         sent = send_first_handled(self._job.command, self._job.attempt, numbers)
         if sent is not None:

@@ -93,8 +93,12 @@ def polite_targets(root: int) -> list[int]:
     return targets
 
 
+def handles(pid: int, number: int) -> bool:
+    return _is_in_mask(pid, "SigCgt", number)
+
+
 def is_trapped_by_shell(pid: int, number: int) -> bool:
-    return tree.program_of(pid) in SHELLS and _is_in_mask(pid, "SigCgt", number)
+    return tree.program_of(pid) in SHELLS and handles(pid, number)
 
 
 def is_in_our_group(pid: int) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rankwatch.model import Json
+from rankwatch.probe import tree
 from rankwatch.report.node_files import STATUS_FILE
 from rankwatch.report.run_folder import JOURNAL, read_json
 
@@ -86,11 +87,8 @@ def _local_state(pid: object, start_ticks: object = None, started_by: object = N
 
 def _process(pid: int) -> tuple[str, int] | None:
     """The state's letter, and the start in ticks since boot, which no change of the clock moves."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return fields[0].decode(), int(fields[19])
-    except (OSError, IndexError):
-        return None
+    fields = tree.stat_fields(pid)
+    return (fields[0].decode(), int(fields[19])) if len(fields) > 19 else None
 
 
 def _pid_space() -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Callable
 
+from rankwatch.probe import tree
 from rankwatch.probe.keep import is_temporary
 from rankwatch.recover.checkpoints.ledger import Burst
 from rankwatch.watch.state import AttemptState
@@ -23,17 +24,15 @@ class Vitals:
 
 def read_vitals(pid: int) -> Vitals | None:
     """None once the process is dead. Not from the files themselves, since a stat can block for good."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            state = file.read().rpartition(b")")[2].split()[0]
-    except (OSError, IndexError):
+    fields = tree.stat_fields(pid)
+    if not fields or fields[0] in b"ZX":
         return None
     try:
         with open(f"/proc/{pid}/io", "rb") as file:
             written = next((int(line.split()[1]) for line in file if line.startswith(b"wchar")), 0)
     except OSError:
         written = 0
-    return None if state in b"ZX" else Vitals(state in b"Tt", written)
+    return Vitals(fields[0] in b"Tt", written)
 
 
 class SaveActivity:
