@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rankwatch.errors import RankwatchError
 from rankwatch.model import Json
-from rankwatch.report.liveness import HEARTBEAT
+from rankwatch.report.run_folder import HEARTBEAT, is_run_folder, newest_run
 from rankwatch.report.status import read_status
 from rankwatch.report.status_text import format_status
 
@@ -43,8 +43,6 @@ def main(argv: list[str]) -> int:
 
 
 def _find_run(given: str | None) -> Path:
-    from rankwatch.report.run_folder import is_run_folder, newest_run
-
     if given is None:
         return newest_run()
     try:

@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 from rankwatch.feature import Job
 from rankwatch.model import Finding, Json
-from rankwatch.report.nodes import SKIPPED_FIELDS, finding_key
+from rankwatch.report.journal import SKIPPED_FIELDS
+from rankwatch.report.nodes import finding_key
 
 _MOST_SAMPLES_AT_ONCE = 1000
 

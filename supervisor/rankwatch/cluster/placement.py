@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankwatch.launch.command import Command
-from rankwatch.report.run_folder import new_run_folder
+from rankwatch.report.run_folder import NODES, STATUS_FILE, make_run_folder, new_run_folder
 from rankwatch.settings import Settings
 
 if TYPE_CHECKING:
     from rankwatch.cluster.slurm import Slurm
 
-NODES = "nodes"
 _LOCK = ".lock"
 _RECENT = 30.0  # a live supervisor touches its status file much more often
 
@@ -90,14 +89,6 @@ def shared_folder(own_folder: Path) -> Path:
     return own_folder.parent.parent if own_folder.parent.name == NODES else own_folder
 
 
-def make_run_folder(folder: Path) -> None:
-    """Private and hidden from git, unless it already holds other things."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not any(folder.iterdir()):
-        folder.chmod(0o700)
-        (folder / ".gitignore").write_text("*\n")
-
-
 def _has_other_nodes(command: Command) -> bool:
     if command.launcher == "accelerate" and not command.option("nnodes"):  # its config file may say so
         from rankwatch.cluster.membership import membership_of
@@ -138,5 +129,5 @@ def _take(folder: Path) -> bool:
 
 
 def _was_just_used(folder: Path) -> bool:
-    times = [path.stat().st_mtime for path in (folder / _LOCK, folder / "status.json") if path.exists()]
+    times = [path.stat().st_mtime for path in (folder / _LOCK, folder / STATUS_FILE) if path.exists()]
     return time.time() - max(times) < _RECENT

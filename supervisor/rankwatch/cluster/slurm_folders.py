@@ -14,10 +14,10 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankwatch.cluster.placement import NODES, Placement, make_run_folder
+from rankwatch.cluster.placement import Placement
 from rankwatch.cluster.slurm import Slurm
 from rankwatch.launch.command import Command
-from rankwatch.report.run_folder import JOURNAL, REPORT, RUNS, read_json
+from rankwatch.report.run_folder import JOURNAL, NODES, REPORT, RUNS, make_run_folder, read_json
 
 _CLAIMS = ".claims"
 

@@ -15,8 +15,8 @@ from rankwatch.model import Attempt, Evidence, Frame, Report, StackGroup, Verdic
 from rankwatch.redaction import Redactor
 from rankwatch.report import plots
 from rankwatch.report.attempts import blame, counted, failed_attempts, failure_count, is_requeued
-from rankwatch.report.node_files import SERIES_FILE, node_folders
-from rankwatch.report.run_folder import read_json
+from rankwatch.report.node_files import node_folders
+from rankwatch.report.run_folder import SERIES_FILE, read_json
 from rankwatch.report.series import Series
 from rankwatch.text import duration, name_ranks, printable, shorten
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from rankwatch.model import Attempt, Finding, Json, Report, Verdict
 
+SKIPPED_FIELDS = ("index", "path", "error", "rank", "worker", "replaced_by", "attempt")
+
 # Bounds for a run of months. Attempts keep their numbers, so a gap shows what was left out.
 _MOST_ATTEMPTS = 1000
 _ATTEMPTS_IN_FULL = 20
@@ -113,5 +115,4 @@ class History:
 
     def _on_sample_skipped(self, event: Json) -> None:
         if len(self._skipped) < _MOST_SKIPPED:
-            names = ("index", "path", "error", "rank", "worker", "replaced_by", "attempt")
-            self._skipped.append({name: event.get(name) for name in names})
+            self._skipped.append({name: event.get(name) for name in SKIPPED_FIELDS})

@@ -12,9 +12,9 @@ from pathlib import Path
 from rankwatch.feature import Feature, Job
 from rankwatch.model import SCHEMA, Json
 from rankwatch.report.attempts import failed_attempts, is_requeued
-from rankwatch.report.liveness import HEARTBEAT, own_identity
-from rankwatch.report.node_files import SERIES_FILE, STATUS_FILE, run_folder_of
-from rankwatch.report.run_folder import read_json
+from rankwatch.report.liveness import own_identity
+from rankwatch.report.node_files import run_folder_of
+from rankwatch.report.run_folder import HEARTBEAT, SERIES_FILE, STATUS_FILE, read_json
 from rankwatch.report.series import Checkpoint, Point, Series
 from rankwatch.watch.state import Event, Process
 

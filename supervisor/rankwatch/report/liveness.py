@@ -12,10 +12,8 @@ from pathlib import Path
 
 from rankwatch.model import Json
 from rankwatch.probe import tree
-from rankwatch.report.node_files import STATUS_FILE
-from rankwatch.report.run_folder import JOURNAL, read_json
+from rankwatch.report.run_folder import JOURNAL, STATUS_FILE, read_json
 
-HEARTBEAT = 2.0  # a live supervisor writes its status file or touches its journal this often
 PATIENCE = 8.0  # how long another host waits to see that happen
 
 _FRESH = 10.0

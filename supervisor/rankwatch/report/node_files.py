@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rankwatch.report.run_folder import JOURNAL
-
-STATUS_FILE = "status.json"
-SERIES_FILE = "series.json"
+from rankwatch.report.run_folder import JOURNAL, NODES
 
 
 def node_folders(run_dir: Path) -> list[Path]:
     """The first node writes in the run folder itself, and each other node in `nodes/NAME`."""
     try:
-        return [run_dir, *sorted(folder for folder in (run_dir / "nodes").iterdir() if folder.is_dir())]
+        return [run_dir, *sorted(folder for folder in (run_dir / NODES).iterdir() if folder.is_dir())]
     except OSError:
         return [run_dir]
 
 
 def run_folder_of(node_folder: Path) -> Path:
     folder = node_folder.absolute()
-    is_other_node = folder.parent.name == "nodes" and (folder.parent.parent / JOURNAL).exists()
+    is_other_node = folder.parent.name == NODES and (folder.parent.parent / JOURNAL).exists()
     return folder.parent.parent if is_other_node else folder

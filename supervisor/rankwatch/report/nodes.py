@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankwatch.model import Attempt, Finding, Json, Report
-
-SKIPPED_FIELDS = ("index", "path", "error", "rank", "worker", "replaced_by", "attempt")
+from rankwatch.report.journal import SKIPPED_FIELDS
 
 
 def finding_key(finding: Finding) -> str:

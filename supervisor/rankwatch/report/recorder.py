@@ -14,11 +14,10 @@ from typing import Callable
 from rankwatch.model import SCHEMA, Json, Report
 from rankwatch.redaction import Redactor
 from rankwatch.report.journal import History
-from rankwatch.report.run_folder import JOURNAL, OLDER_JOURNAL, REPORT, read_history
+from rankwatch.report.run_folder import HEARTBEAT, JOURNAL, OLDER_JOURNAL, REPORT, make_run_folder, read_history
 
 JOURNAL_LIMIT = 8 << 20  # bytes of events; then the journal becomes the older one
 _MOST_QUEUED = 20_000
-_HEARTBEAT = 2.0
 
 
 class Recorder:
@@ -77,7 +76,7 @@ class Recorder:
     def _write_forever(self) -> None:
         while True:
             try:
-                batch = [self._work.get(timeout=_HEARTBEAT)]
+                batch = [self._work.get(timeout=HEARTBEAT)]
             except queue.Empty:
                 with contextlib.suppress(OSError):  # how another host tells that this supervisor lives
                     os.utime(self.folder / JOURNAL)
@@ -106,11 +105,7 @@ class Recorder:
                 self._say(f"cannot write to the run folder {self.folder}: {reason}. The job goes on.")
 
     def _make_folder(self) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # The user may have named a folder that holds other things, which are not ours to hide from git.
-        if not any(self.folder.iterdir()):
-            self.folder.chmod(0o700)
-            (self.folder / ".gitignore").write_text("*\n")
+        make_run_folder(self.folder)
         self._journal_size = (self.folder / JOURNAL).stat().st_size if (self.folder / JOURNAL).exists() else 0
 
     def _append(self, events: list[Json]) -> None:

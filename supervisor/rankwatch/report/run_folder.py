@@ -1,4 +1,4 @@
-"""Find and read run folders, whole or damaged."""
+"""Make, find and read run folders, whole or damaged."""
 
 from __future__ import annotations
 
@@ -18,12 +18,24 @@ JOURNAL = "journal.jsonl"
 OLDER_JOURNAL = "journal.1.jsonl"
 REPORT = "report.json"
 STATE = "state.json"
+STATUS_FILE = "status.json"
+SERIES_FILE = "series.json"
+NODES = "nodes"
+HEARTBEAT = 2.0  # a live supervisor writes its status file or touches its journal this often
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
 def new_run_folder() -> Path:
     return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def make_run_folder(folder: Path) -> None:
+    """Private and hidden from git, unless it already holds other things, which are not ours to hide."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        folder.chmod(0o700)
+        (folder / ".gitignore").write_text("*\n")
 
 
 def is_run_folder(path: str | os.PathLike[str]) -> bool:
@@ -87,7 +99,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
     folder = Path(path)
     report = _load_one(folder)
     others = []
-    for node in sorted(folder.glob("nodes/*")):
+    for node in sorted(folder.glob(f"{NODES}/*")):
         with contextlib.suppress(RankwatchError):
             others += [_load_one(node)] if is_run_folder(node) else []
     if not others:

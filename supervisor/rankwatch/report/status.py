@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rankwatch.model import SCHEMA, Json
 from rankwatch.report.liveness import PATIENCE, supervisor_states
-from rankwatch.report.node_files import STATUS_FILE, node_folders
-from rankwatch.report.run_folder import REPORT, read_json
+from rankwatch.report.node_files import node_folders
+from rankwatch.report.run_folder import REPORT, STATUS_FILE, read_json
 
 _NUMBER = (int, float)
 # The fields that are read from a status file, and their types. Anything else in their place counts as unknown.
