@@ -20,6 +20,7 @@ from rankwatch.recover.timing import RecoveryClock, useful_seconds
 from rankwatch.report.terminal import render_attempt
 from rankwatch.stage import Stage
 from rankwatch.watch.output_log import own_signatures
+from rankwatch.watch.state import wall_time
 
 _LAUNCHER_GRACE = 10.0  # to print its own summary and exit
 _OUTPUT_GRACE = 1.0
@@ -215,7 +216,7 @@ class AttemptLoop:
             plan,
             policy.Record(**stage.memory.get("policy", {})),
             max_restarts=stage.settings.max_restarts,
-            made_progress=any(rank.steps or rank.progress_at for rank in attempt.ranks.values()),
+            made_progress=attempt.made_progress,
         )
         stage.memory["policy"] = asdict(record)
         if plan.action == "restart":
@@ -306,7 +307,7 @@ class AttemptLoop:
             action=plan.action,
             reason=reason,
             steps=attempt.steps,
-            ended=time.time() - (time.monotonic() - (attempt.fault_at or time.monotonic())),
+            ended=wall_time(attempt.fault_at or time.monotonic()),
             useful=useful_seconds(attempt, finished=self._verdict.cause == "none", now=time.monotonic()),
         )
         self._remember(self._verdict.cause)

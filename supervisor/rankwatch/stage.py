@@ -24,7 +24,7 @@ from rankwatch.report.terminal import render_finding
 from rankwatch.watch import dumps
 from rankwatch.watch.hub import Connection
 from rankwatch.watch.output_log import OutputLog
-from rankwatch.watch.state import AttemptState, Event
+from rankwatch.watch.state import AttemptState, Event, wall_time
 
 if TYPE_CHECKING:
     from rankwatch.run import Run
@@ -166,7 +166,7 @@ class Stage:
                 stage.shares_output = True
         self.record(
             "attempt_started",
-            started=time.time() - (time.monotonic() - attempt.started),
+            started=wall_time(attempt.started),
             resumed_from=attempt.plan.checkpoint,
             changes=dict(attempt.plan.changes),
             command=self.command.argv,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 import time
 from dataclasses import replace
 from typing import Any
@@ -170,7 +169,7 @@ class Team(Feature):
         """Once the ranks have met, every node is there, whether or not its supervisor can be heard."""
         attempt = self.job.attempt
         if not self._met:
-            self._met = self._has_groups or any(rank.progress_at or rank.steps for rank in attempt.ranks.values())
+            self._met = self._has_groups or attempt.made_progress
         if not self._met and self.job.command.launcher in ("torchrun", "accelerate"):
             # torchrun starts nothing before its rendezvous. Ranks in a container are seen only as its children.
             is_unseen = bool(contact.overdue and attempt.root_pid and tree.descendants(attempt.root_pid))
@@ -255,7 +254,7 @@ class Team(Feature):
             "verdict": verdict.to_json(),
             "age": now - (attempt.fault_at or now),
             "left_early": finished,
-            "aborted": [number for number, rank in attempt.ranks.items() if rank.status == -signal.SIGABRT],
+            "aborted": attempt.aborted_ranks,
             "operations": [{name: event[name] for name in ("rank", "members", "operations")} for event in operations],
             "met": self._met,
             "outlived": bool(self._outlived),

@@ -25,9 +25,8 @@ def end_ranks(stage: Stage, blocked: Collection[int], victims: Callable[[], Coll
     Nor is the slow exit of `victims`, the ranks that have raised only because a peer went away.
     """
     attempt = stage.attempt
-    aborted = any(rank.status == -signal.SIGABRT for rank in attempt.ranks.values())
     # After an abort, what the survivors say about their last collectives may name another culprit.
-    _take_pulses(stage, _ANSWER_WAIT if aborted else _QUICK_ANSWER_WAIT)
+    _take_pulses(stage, _ANSWER_WAIT if attempt.aborted_ranks else _QUICK_ANSWER_WAIT)
     _let_saves_finish(stage)
     deadline = time.monotonic() + SURVIVOR_GRACE
     while attempt.live_ranks and time.monotonic() < deadline and not stage.stop_now:

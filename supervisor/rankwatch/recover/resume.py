@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from functools import partial
 
 from rankwatch.feature import Feature, Job
@@ -20,7 +19,7 @@ from rankwatch.recover.checkpoints.shelf import Shelf
 from rankwatch.recover.checkpoints.tracker import Tracker
 from rankwatch.recover.plan import Plan
 from rankwatch.text import duration
-from rankwatch.watch.state import Event
+from rankwatch.watch.state import Event, wall_time
 
 _MOST_CANDIDATES = 8
 _MOST_REPORTED = 3
@@ -33,7 +32,7 @@ class Resume(Feature):
         super().__init__(job)
         self._requeued = "checkpoints" in job.memory
         self._memory: Json = job.memory.setdefault("checkpoints", {})
-        began = time.time() - (time.monotonic() - job.attempt.started)
+        began = wall_time(job.attempt.started)
         # Every key is there from the start, since the tracker's thread writes while the loop's copies.
         blank = {"since": began - aftermath.CLOCK_SLACK, "catalog": {}, "script": {}, "furthest": None, "base_step": 0}
         self._memory.update({**blank, **self._memory})
@@ -99,7 +98,7 @@ class Resume(Feature):
             self.saving(now)  # to know later since when no bytes have moved
         if self.job.attempt.steps:
             self._look_at_start()
-        if any(rank.steps or rank.progress_at for rank in self.job.attempt.ranks.values()):
+        if self.job.attempt.made_progress:
             self._trained_for += now - (self._ticked_at or now)
             self._ticked_at = now
         limit = self.job.settings.no_checkpoint_after
@@ -277,8 +276,7 @@ class Resume(Feature):
         if self._folder and not (seen_here and catalog.has_any_within()):
             catalog.look_in(self._folder, self._memory["since"])
         if attempt.fault_at is not None and not aftermath.is_orderly(verdict, plan):
-            fault_time = time.time() - (time.monotonic() - attempt.fault_at)
-            aftermath.mark_suspects(catalog, self._tracker.ledger, attempt.fault_at, fault_time)
+            aftermath.mark_suspects(catalog, self._tracker.ledger, attempt.fault_at, wall_time(attempt.fault_at))
         self._learn_from_failed_load(verdict, plan)
 
     def _learn_from_failed_load(self, verdict: Verdict, plan: Plan) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from typing import TYPE_CHECKING
 
 from rankwatch.diagnose import stall_hindsight, stall_stacks, stalls
@@ -69,7 +68,7 @@ class StallWatch(Feature):
                 tracker.groups[event["key"]] = event
         elif kind == "remote_views_sample":
             self._remote, self._remote_at = [RankView.from_json(view) for view in event["views"]], self._clock
-        elif kind == "fault" and self._aborted():
+        elif kind == "fault" and self.job.attempt.aborted_ranks:
             for process in self.job.attempt.live_ranks:
                 self.job.ask(process.pid, "operations")
         elif kind == "checkpoint":
@@ -154,15 +153,12 @@ class StallWatch(Feature):
             hangs[where] = hangs.get(where, 0) + 1
         return verdict
 
-    def _aborted(self) -> list[int]:
-        return [rank for rank, process in self.job.attempt.ranks.items() if process.status == -signal.SIGABRT]
-
     def _with_hindsight(self, verdict: Verdict) -> Verdict:
         if verdict.cause in ("collective_mismatch", "aborted", "peer_lost"):
             answers = self.job.attempt.events("operations_sample")
             operations = {event["rank"]: event["operations"] for event in answers}
             members = {key: spec for event in answers for key, spec in event["members"].items()}
-            verdict = stall_hindsight.with_last_operations(verdict, operations, members, self._aborted())
+            verdict = stall_hindsight.with_last_operations(verdict, operations, members, self.job.attempt.aborted_ranks)
         failed_at = self.job.attempt.fault_at or self._ticked_at or 0.0
         if self._last_stall is not None and failed_at - self._last_stall_at < _STALL_REMEMBERED:
             verdict = stall_hindsight.with_stall(verdict, self._last_stall)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import time
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -17,6 +18,11 @@ _KEPT_OF_EACH_KIND = 256
 _KEPT_READINGS = 4
 _KEPT_PROCESSES = 200
 _FATAL_SIGNALS = {"Segm": signal.SIGSEGV, "Bus": signal.SIGBUS, "Illegal": signal.SIGILL, "Floating": signal.SIGFPE}
+
+
+def wall_time(at: float) -> float:
+    """A moment on the monotonic clock, in seconds since the epoch."""
+    return time.time() - (time.monotonic() - at)
 
 
 @dataclass
@@ -72,6 +78,14 @@ class AttemptState:
     @property
     def live_ranks(self) -> list[Process]:
         return [rank for rank in self.ranks.values() if rank.alive]
+
+    @property
+    def aborted_ranks(self) -> list[int]:
+        return [number for number, rank in self.ranks.items() if rank.status == -signal.SIGABRT]
+
+    @property
+    def made_progress(self) -> bool:
+        return any(rank.steps or rank.progress_at for rank in self.ranks.values())
 
     def events(self, kind: str) -> list[Event]:
         """The latest events of a kind, oldest first. Pulses are not kept: see `Process.pulse`."""
