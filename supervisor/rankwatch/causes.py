@@ -48,6 +48,9 @@ CAUSES: dict[str, Remedy] = {
     "none": Remedy.NONE,
 }
 
+# What a rank reports when the fault is another's. The earlier in the list, the more it explains.
+ECHOES = ("nccl_error", "rendezvous_failed", "peer_lost")
+
 # Any cause can also be a finding; these exist only as findings.
 FINDINGS = (
     "gpu_unused",

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rankwatch.causes import ECHOES
 from rankwatch.diagnose.stall_hindsight import with_last_operations
 from rankwatch.model import Evidence, Json, Verdict
 from rankwatch.text import duration, name_ranks, plural
 
 REGROUPED = "membership_changed"
 _FROM_OUTSIDE = ("time_limit", "preempted", "terminated")  # each explains those after it
-_ECHOES = ("nccl_error", "rendezvous_failed", "peer_lost")  # what a rank reports when the fault is another's
 _WAITS = ("collective_timeout", "hang")
 _MOST_NAMED = 4
 
@@ -117,8 +117,8 @@ class _Report:
             return 8
         if cause == "unknown" and not self.verdict.ranks:  # a launcher that gave up
             return 7
-        if cause in _ECHOES:
-            return 3 + _ECHOES.index(cause)
+        if cause in ECHOES:
+            return 3 + ECHOES.index(cause)
         if cause == REGROUPED:
             return 2
         return 1 if cause in _WAITS and not self.verdict.ranks else 0
@@ -173,7 +173,7 @@ def _with_others(first: _Report, others: Sequence[_Report]) -> Verdict:
         same = other.verdict.cause == verdict.cause
         if same and other.verdict.frame == verdict.frame and not verdict.sample and not first.is_consequence:
             verdict.ranks = sorted({*verdict.ranks, *other.verdict.ranks})
-        elif other.verdict.cause in _ECHOES and other.weight < 8 and not first.is_consequence:
+        elif other.verdict.cause in ECHOES and other.weight < 8 and not first.is_consequence:
             echoed.append(other.answer.host)
         elif not other.is_consequence and other.verdict.cause not in ("aborted", "unknown", "collective_mismatch"):
             further.append(other)
@@ -203,7 +203,7 @@ def _also(report: _Report) -> str:
 
 def _left_early(reports: Sequence[_Report], echo: _Report) -> Verdict | None:
     ranks = sorted(rank for report in reports for rank in report.answer.value["left_early"])
-    if not ranks or echo.verdict.cause not in _ECHOES or echo.weight >= 8:
+    if not ranks or echo.verdict.cause not in ECHOES or echo.weight >= 8:
         return None
     return Verdict(
         "rank_exited_early",

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from rankwatch.causes import ECHOES
 from rankwatch.model import Evidence, Finding, Verdict, frames_from_rows
 from rankwatch.text import name_ranks, signal_name
 from rankwatch.watch.state import AttemptState, Process
@@ -14,10 +15,8 @@ from rankwatch.watch.state import AttemptState, Process
 if TYPE_CHECKING:
     from rankwatch.diagnose.logs import Signature
 
-# What a rank reports when the fault is another's.
-_ECHOES = ("peer_lost", "rendezvous_failed", "nccl_error")
 # The rank that reports these is not thereby at fault.
-_NOT_THE_REPORTERS = (*_ECHOES, "collective_timeout", "collective_mismatch", "terminated", "port_in_use")
+_NOT_THE_REPORTERS = (*ECHOES, "collective_timeout", "collective_mismatch", "terminated", "port_in_use")
 # The output may know better: an abort hides a CUDA error or a watchdog, and a status alone says nothing.
 _VAGUE = ("aborted", "unknown", "killed", "terminated")
 
@@ -56,7 +55,7 @@ def _was_told_to_end(process: Process, at: float) -> bool:
 
 
 def is_echo(fault: Fault, signatures: Sequence[Signature] = ()) -> bool:
-    return fault.process.exception is not None and _judge(fault.process, signatures).cause in _ECHOES
+    return fault.process.exception is not None and _judge(fault.process, signatures).cause in ECHOES
 
 
 def victims(attempt: AttemptState) -> list[int]:
@@ -81,7 +80,7 @@ def judge_attempt(
     judged = [(fault, _judge(fault.process, signatures)) for fault in faults(attempt)]
     if not judged:
         return _judge_command(attempt, from_output, signatures), []
-    own = [(fault, verdict) for fault, verdict in judged if verdict.cause not in _ECHOES]
+    own = [(fault, verdict) for fault, verdict in judged if verdict.cause not in ECHOES]
     if not own:
         fault, echo = judged[0]
         return _left_early(attempt, fault, echo) or _with_output(echo, from_output), []
@@ -95,7 +94,7 @@ def judge_attempt(
             findings.append(Finding(other.cause, other.ranks, other.summary))
     if len(verdict.ranks) > 1:
         verdict.notes.append(f"{name_ranks(verdict.ranks, capital=True)} failed in the same way.")
-    echoed = [other.process.rank for other, echo in judged if echo.cause in _ECHOES and other.process.rank is not None]
+    echoed = [other.process.rank for other, echo in judged if echo.cause in ECHOES and other.process.rank is not None]
     if echoed:
         verdict.notes.append(f"The connection errors of {name_ranks(echoed)} came of this.")
     return (verdict if fault.process.exception else _with_output(verdict, from_output)), findings
@@ -134,7 +133,7 @@ def _with_output(verdict: Verdict, from_output: Verdict | None) -> Verdict:
             verdict.frame, verdict.stacks = from_output.frame, from_output.stacks
             verdict.evidence = from_output.evidence + verdict.evidence
         return verdict
-    is_vague = verdict.cause in ("aborted", "unknown", *_ECHOES)
+    is_vague = verdict.cause in ("aborted", "unknown", *ECHOES)
     if not is_vague or from_output.cause in (*_VAGUE, "peer_lost"):
         return verdict
     if from_output.cause not in _NOT_THE_REPORTERS:
