@@ -100,7 +100,7 @@ def test_the_late_rank_may_be_on_another_node():
     assert job.events["activity_sample"]["ranks"][0] == {"doing": "waiting", "detail": "all_reduce #7, for rank 1"}
     group = {"backend": "nccl", "members": "0:2:1", "count": 6}
     remote = RankView(1, "node1", 2, progressed=True, quiet=60, still=60, idle=60, groups={KEY: group})
-    job.emit("remote_views_sample", views=[remote.to_json()], complete=True)
+    job.emit("remote_views_sample", views=[remote.to_json()])
     assert job.run(1, lambda: one_waits(job)) == ("hang", [1])
     assert job.ended.hosts == ["node1"]
 

@@ -6,7 +6,6 @@ import argparse
 import json
 import os
 import shutil
-import signal
 import sys
 import time
 from pathlib import Path
@@ -29,16 +28,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON; with --watch, one object a line")
     options = parser.parse_args(argv)
     run_dir = _find_run(options.run_dir)
-    try:
-        if options.watch:
-            _watch(run_dir, options.json)
-        else:
-            status = read_status(run_dir)
-            _print(json.dumps(status, indent=2) if options.json else _text(status))
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
+    if options.watch:
+        _watch(run_dir, options.json)
+    else:
+        status = read_status(run_dir)
+        _print(json.dumps(status, indent=2) if options.json else _text(status))
     return 0
 
 

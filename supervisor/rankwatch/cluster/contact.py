@@ -185,7 +185,7 @@ class Contact:
         if post and post["number"] > self._views_passed_on and post["round"] == self.state["round"]:
             self._views_passed_on = post["number"]
             remote = [view for view in unpack_views(post) if view["rank"] not in self._job.attempt.ranks]
-            self._job.emit("remote_views_sample", views=remote, complete=not self.silent and not link.absent)
+            self._job.emit("remote_views_sample", views=remote)
 
     def share_views(self, views: list[Json], stalled: bool) -> None:
         """Only while some node is stalled, so that a healthy job sends nothing but beats."""

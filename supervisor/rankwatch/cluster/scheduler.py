@@ -104,9 +104,8 @@ class Scheduler(Feature):
 
     def _on_clean_exit(self) -> None:
         notice, attempt = self._wind_down.notice, self.job.attempt
-        left_at = (attempt.latest("exiting") or {}).get(
-            "at"
-        ) or time.monotonic()  # an interpreter can take long to shut down
+        # An interpreter can take long to shut down.
+        left_at = (attempt.latest("exiting") or {}).get("at") or time.monotonic()
         if notice is not None and notice.made_script_leave(left_at, attempt.steps or 0):
             self.job.end_attempt(self._wind_down.verdict(notice.cause))
 

@@ -19,9 +19,8 @@ from rankwatch.cluster.slurm_formats import (
 from rankwatch.errors import RankwatchError
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, salloc's shell and adopted ssh logins have ids from here on
-_PORTS = range(
-    20000, 29000, 2
-)  # below the kernel's ephemeral ports; the odd ones are for the supervisors of bare tasks
+# Below the kernel's ephemeral ports. The odd ones are for the supervisors of bare tasks.
+_PORTS = range(20000, 29000, 2)
 _DEADLINE = 10.0
 
 

@@ -10,6 +10,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Container
 
+_KILL_WAIT = 4.0
+
 
 def stat_fields(pid: int) -> list[bytes]:
     """/proc/PID/stat from the state onward, so field N of proc(5) has index N - 3. Empty once it is gone."""
@@ -84,17 +86,16 @@ def send(pid: int, signal: int) -> None:
         return  # it has just ended, or has become another user's
 
 
-def kill_descendants(pid: int, without: Container[int] = (), timeout: float = 4.0) -> list[int]:
-    """Kill until none is left; return those that the kernel has not let go within `timeout`."""
-    deadline = time.monotonic() + timeout
+def kill_descendants(pid: int) -> None:
+    """Kill until none is left, or the kernel has had long enough to let them go."""
+    deadline = time.monotonic() + _KILL_WAIT
     empty_looks = 0
     # Two looks, since a process that is being re-parented can slip past one.
     while empty_looks < 2:
-        left = descendants(pid, without)
+        left = descendants(pid)
         empty_looks = 0 if left else empty_looks + 1
         if left and time.monotonic() > deadline:
-            return left
+            return
         for process in left:
             send(process, _signal.SIGKILL)
         time.sleep(0.002 if left else 0)
-    return []

@@ -83,7 +83,7 @@ class WorkerTuning(Feature):
         workers = max(fit.workers, loader.get("fewest_workers", 0)) if loader["tunable"] else fit.workers
         if workers >= current:
             return
-        edit = f"pass num_workers={workers} to the DataLoader{_place(loader)}{_also_drop(loader, workers)}"
+        edit = f"pass num_workers={workers} to the DataLoader{_place(loader)}{_also_drop(workers)}"
         if not (loader["tunable"] and self.job.settings.tune_workers):
             verdict.notes.append(f"{fit.why} The count stays at {current}: {_why_unchanged(loader)}.")
             verdict.advice.insert(0, f"Fewer workers would fit: {edit}.")
@@ -110,7 +110,7 @@ def _place(loader: Event) -> str:
     return f" ({frame.file}:{frame.line})"
 
 
-def _also_drop(loader: Event, workers: int) -> str:
+def _also_drop(workers: int) -> str:
     return "" if workers else ", without prefetch_factor or persistent_workers"
 
 
