@@ -82,14 +82,15 @@ node_timeout: 60
 check_allocation: true
 # How often a job may be requeued. 0 never requeues.
 max_requeues: 20
-# How long before the time limit to save and requeue: a time, or auto. At most a tenth of the limit.
+# How long before the time limit to save and requeue. auto: a tenth of the limit, and at most 10 minutes.
+# A time counts for at most half of the limit.
 requeue_margin: auto
 
 ## Telling someone
 
 # A command that gets the verdict as JSON on its standard input, on failure, recovery and finish.
 notify_command: null
-# A webhook that gets the same as Slack-compatible JSON.
+# A webhook that is told of the same events, in Slack's format.
 notify_webhook: null
 # A file for Prometheus' text collector, with the live figures. {run} and {host} in it are filled in.
 prometheus_file: null
