@@ -11,6 +11,7 @@ HIDDEN = "[hidden]"
 _SECRET_WORD = re.compile(
     "auth(orization)?|credentials?|pass(phrase|wd)?|pat|pwd|webhook|.*(apikey|password|secret|token)"
 )
+_TOKEN_KINDS = frozenset(("access", "api", "auth", "bot", "github", "hf", "hub", "slack", "wandb"))
 _KEY_KINDS = frozenset(("api", "access", "private", "secret", "license"))
 _SHORTEST = 6  # hiding a shorter value everywhere would garble the rest
 _QUOTED_PAIR = re.compile(r"""["']([\w.-]{1,100})["']\s{0,9}:\s{0,9}["']([^"']{1,2000})["']""")
@@ -83,8 +84,11 @@ def _is_secret(name: str, value: str) -> bool:
     if name in ("PWD", "OLDPWD") or re.fullmatch(r"(~|\.{0,2})(/[\w.-]{1,30})+/?", value):
         return False
     looks_random = len(value) >= 16 and any(map(str.isdecimal, value)) and any(map(str.isalpha, value))
+    if words[-1] == "token" and len(words) > 1 and not name.isupper():
+        # In training scripts it is as often a tokenizer's: --pad_token, --initializer_token, --max_token.
+        return looks_random or bool(_TOKEN_KINDS.intersection(words))
     if _SECRET_WORD.fullmatch(words[-1]):
-        return not (words[-1].endswith("token") and value.isdecimal())  # a count, as in --max_token
+        return True
     if words[-1] == "key" and _KEY_KINDS.intersection(words):
         return True
     # Hiding an ordinary value, as of --token_mixer, would damage every path that holds it.

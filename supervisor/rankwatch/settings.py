@@ -188,7 +188,8 @@ def _parse(name: str, value: Any, origin: str) -> Any:
     try:
         return setting.metadata["parse"](value)
     except ValueError as error:
-        raise RankwatchError(f"{origin} must be {error}, not {repr(value)[:80]}") from None
+        given = "" if name == "notify_webhook" else f", not {repr(value)[:80]}"  # its address is a secret
+        raise RankwatchError(f"{origin} must be {error}{given}") from None
 
 
 def _nearest(name: str) -> str:

@@ -48,6 +48,6 @@ def test_secrets_are_found_by_their_form_inside_shell_commands_and_when_short():
 def test_what_only_sounds_secret_is_kept():
     env = {"PWD": "/home/me/project", "TOKENIZERS_PARALLELISM": "false", "SSH_AUTH_SOCK": "/run/agent.sock"}
     argv = ["--tokenizer", "bert-base", "--max_tokens", "100000", "--image-key", "features", "--token_file", "my-token"]
-    argv += ["--max_token", "200000", "--token_mixer", "attention"]
+    argv += ["--max_token", "200000", "--token_mixer", "attention", "--initializer_token=painting", "ti_painting/a.pt"]
 
     assert Redactor(env, argv).data([*argv, *env.values()]) == [*argv, *env.values()]

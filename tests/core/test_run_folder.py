@@ -203,3 +203,9 @@ def test_memory_and_folder_stay_bounded_over_a_month(tmp_path, monkeypatch):
     (tmp_path / "journal.1.jsonl").unlink()
     report = load_report(tmp_path)
     assert (report.attempts[0].number, report.attempts[-1].number, report.useful_share) == (1, attempts, 0.8889)
+
+
+def test_report_finds_the_run_folder_that_the_settings_name(tmp_path):
+    (tmp_path / "rankwatch.yaml").write_text(f"run_dir: {FORMATS / '1'}")
+
+    assert "finished after 2 restarts" in run(tmp_path, "report", env={"RANKWATCH_RUN_DIR": ""}).stdout

@@ -95,3 +95,10 @@ def test_any_value_is_taken_or_refused_clearly(name, value):
         assert name.replace("_", "-") in str(error)
     else:
         assert name in settings.given
+
+
+def test_a_bad_webhook_address_is_not_shown(tmp_path):
+    with pytest.raises(RankwatchError, match="notify_webhook must be") as refusal:
+        load(tmp_path, "notify_webhook: hooks.example/s3cr3t")
+
+    assert "s3cr3t" not in str(refusal.value)

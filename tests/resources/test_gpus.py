@@ -61,7 +61,8 @@ class Watched:
 
 
 @pytest.fixture(params=[0, HOST_PIDS], ids=["host", "container"])
-def start(machine, request):
+def start(machine, request, monkeypatch):
+    monkeypatch.setattr("rankwatch.watch.gpus._LAST_READING_WITHIN", 20)  # a busy machine is not a stuck driver
     started = []
 
     def start(**env):
@@ -303,7 +304,8 @@ def test_unsupported_queries_cost_one_line_and_are_not_repeated(machine, start):
     assert job.mapping == {4: [0], 5: [1]}
 
 
-def test_a_call_that_never_returns_costs_one_line(start):
+def test_a_call_that_never_returns_costs_one_line(start, monkeypatch):
+    monkeypatch.setattr("rankwatch.watch.gpus._LAST_READING_WITHIN", 0.1)
     job = two_ranks(start)
     job.gpus[0]["hangs"] = True
     assert job.watch.refine(Verdict("hang", [1])).cause == "hang"

@@ -200,6 +200,8 @@ class WindDown:
         if not status.batch and not status.preempt_time:
             return  # nothing can follow an interactive allocation, and its script has asked for no signal
         notice = self._give_notice("preempted" if status.preempt_time else "time_limit")
+        if not status.preempt_time and 0 in (job.settings.max_restarts, job.settings.max_requeues):
+            return  # with requeues off, a signal of ours would only end the script early
         self._warn_script(notice)
         if not self._would_requeue(notice.cause):
             return  # then it may as well run to the end

@@ -18,7 +18,7 @@ from rankwatch.report.run_folder import HEARTBEAT, SERIES_FILE, STATUS_FILE, rea
 from rankwatch.report.series import Checkpoint, Point, Series
 from rankwatch.watch.state import Event, Process
 
-_GPU_FIELDS = ("index", "name", "utilization", "memory_used", "memory_total", "power_w")
+_GPU_FIELDS = ("index", "uuid", "name", "utilization", "memory_used", "memory_total", "power_w")
 _MOST_FINDINGS = 20
 _SAMPLE_LIFE = 60.0  # an older reading of GPUs or memory means that its source has gone quiet
 _REPORT_PAUSE = 0.03  # seconds for each attempt in it: a long report is costly to read

@@ -59,10 +59,12 @@ def metrics_text(status: Json, run: str, now: float) -> str:
         add("rank_seconds_since_progress", rank["since_progress_s"], rank=rank["rank"])
         add("rank_memory_bytes", rank["memory"], rank=rank["rank"])
     for gpu in status["gpus"]:
-        add("gpu_utilization_ratio", gpu["utilization"] and gpu["utilization"] / 100, gpu=gpu["index"])
-        add("gpu_memory_used_bytes", gpu["memory_used"], gpu=gpu["index"])
-        add("gpu_memory_total_bytes", gpu["memory_total"], gpu=gpu["index"])
-        add("gpu_power_watts", gpu["power_w"], gpu=gpu["index"])
+        is_instance = str(gpu.get("uuid")).startswith("MIG-")  # those of one GPU share its index
+        which = {"gpu": gpu["index"], **({"mig": gpu["uuid"]} if is_instance else {})}
+        add("gpu_utilization_ratio", gpu["utilization"] and gpu["utilization"] / 100, **which)
+        add("gpu_memory_used_bytes", gpu["memory_used"], **which)
+        add("gpu_memory_total_bytes", gpu["memory_total"], **which)
+        add("gpu_power_watts", gpu["power_w"], **which)
     add("host_memory_used_bytes", status["memory"])
     add("host_memory_limit_bytes", status["memory_limit"])
 

@@ -46,7 +46,9 @@ def is_run_folder(path: str | os.PathLike[str]) -> bool:
 
 
 def newest_run() -> Path:
-    configured = os.environ.get("RANKWATCH_RUN_DIR")
+    from rankwatch.settings import load_settings
+
+    configured = load_settings().run_dir
     if configured and is_run_folder(configured):
         return Path(configured)
     with contextlib.suppress(OSError, ValueError):

@@ -22,7 +22,7 @@ from rankwatch.watch.nvml import NO_DRIVER
 # How long after the first step each finding waits. An idle GPU may yet be used, by an evaluation or a second model.
 _SETTLED_AFTER = {"shared": 3.0, "strays": 3.0, "cpu": 10.0, "spare": 20.0, "unmoved": 40.0}
 _NO_ANSWER_AFTER = 30.0
-_LAST_READING_WITHIN = 1.0
+_LAST_READING_WITHIN = 2.0
 # A job that made progress for longer than this after a GPU's error did not fail of it.
 _SURVIVED_AFTER = 60.0
 _THROTTLED_READINGS = 5
