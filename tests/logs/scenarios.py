@@ -47,6 +47,7 @@ REMOTE = (
 )
 THREAD = [("/usr/lib/python3.10/threading.py", 1016, "_bootstrap_inner", "self.run()")]
 FEEDER = [("/usr/lib/python3.10/multiprocessing/queues.py", 244, "_feed", "obj = _ForkingPickler.dumps(obj)")]
+DEEPSPEED = "[ERROR] [launch.py:325:sigkill_handler] ['python', '-u', 'train.py'] exits with return code = {}\n"
 BAR = " 40%|####      | 40/100 [00:40<01:00,  1.00it/s]"
 
 
@@ -205,6 +206,36 @@ IN_ONE_PROCESS = {
         "segfault", [1], "Segmentation fault",
     ),
     "heap corruption": ("free(): invalid pointer\n" + gives_up({1: -6}, [0]), "aborted", [1], "free(): invalid"),
+    "an abort with no word, in a whole log": (START + gives_up({1: -6}, [0]), "aborted", [1], "SIGABRT"),
+    "an abort whose message may be cut off": (gives_up({1: -6}, [0]), "aborted", [], "SIGABRT"),
+    "no table, but the ranks announced themselves": (
+        "".join(f"| distributed init (rank {rank}): env://\n" for rank in (2, 3)) + first_failure({1: -11}, [0], 2),
+        "segfault", [3], "exitcode: -11",
+    ),
+    "no table, and more ranks than the node has": (
+        "".join(f"global rank {rank} ready\n" for rank in range(4)) + first_failure({1: -11}, [0]), "segfault", [], "-11",
+    ),
+    "no table, and only the last ranks spoke": (
+        "--nproc_per_node=4\n" + traceback(RESET, 2) + traceback(RESET, 3) + first_failure({1: -11}, [0]), "segfault", [1], "-11",
+    ),
+    "spawned on the second node": (
+        "Namespace(multiprocessing_distributed=True, rank=1, world_size=2)\n" + spawned(2, traceback(KEY)), "user_exception", [], KEY,
+    ),
+    "srun's task is a launcher that is missing": (
+        "slurmstepd: error: execve(): torchrun: No such file or directory\nsrun: error: n2: task 1: Exited with exit code 2\n",
+        "environment_error", [], "execve",
+    ),
+    "a skipped sample, and at once a real error": (
+        steps() + "could not read 7.jpg, skipping\n" + traceback(KEY) + ONE_OF_FOUR, "user_exception", [2], KEY,
+    ),
+    "run twice, with nothing in between": (
+        traceback(OOM, 1) + gives_up({1: 1}, [0]) + traceback(KEY, 0) + gives_up({0: 1}, [1]).replace(" 50", " 70"),
+        "user_exception", [0], KEY,
+    ),
+    "stdout put after stderr": (traceback(KEY, 2) + ONE_OF_FOUR + steps(40), "user_exception", [2], KEY),
+    "deepspeed run twice": (
+        traceback(OOM, 1) + DEEPSPEED.format(1) + steps(25) + DEEPSPEED.format(-9), "killed", [], "code = -9",
+    ),
     "illegal instruction": (gives_up({0: -4, 1: -4}), "aborted", [0, 1], "SIGILL"),
     "missing module": (
         traceback("ModuleNotFoundError: No module named 'einops'") * 2 + gives_up({0: 1, 1: 1}),
@@ -278,6 +309,11 @@ BETWEEN_RANKS = {
         + gives_up({0: -6}, [1, 2]),
         "collective_timeout", [], TIMEOUT,
     ),
+    "the log starts in the watchdog's stack": (
+        "frame #1: c10d::ProcessGroupNCCL::WorkNCCL::checkTimeout(std::optional<long>) + 0x1d2\n" + gives_up({1: -6}, [0]),
+        "collective_timeout", [], "checkTimeout",
+    ),
+    "the tail is cut among the reports": (watchdogs(0, 4, 3, 2), "collective_timeout", [], TIMEOUT),
     "only the first waiter got to report": (
         watchdog(1) + gives_up({1: -6}, [0, 2, 3]), "collective_timeout", [], TIMEOUT,
     ),
@@ -435,6 +471,19 @@ HEALTHY = {
         + "[rank1]:[W102 03:14:05.1 TCPStore.cpp:125] [c10d] recvValue failed on SocketImpl: Connection reset by peer\n"
     ),
     "an error that is skipped, at the very end": steps() + traceback(KEY, frames=CAUGHT) + "skipping this batch\n",
+    "a logged error that will be retried": steps() + "upload failed, will retry\n" + traceback(KEY, frames=CAUGHT),
+    "a loader is dropped before its end": steps() + traceback("BrokenPipeError: [Errno 32] Broken pipe", None, FEEDER),
+    "an asyncio task dies": steps() + "Task exception was never retrieved\n" + traceback(KEY, frames=CAUGHT),
+    "the resource tracker complains": steps() + traceback(
+        "KeyError: '/psm_1'", frames=[("/usr/lib/python3.10/multiprocessing/resource_tracker.py", 209, "main", "remove(name)")],
+    ),
+    "a tracker catches its own error": steps() + traceback(
+        "requests.exceptions.ReadTimeout: timed out", frames=[(f"{LIB}/wandb/sdk/lib/retry.py", 131, "__call__", "call()")],
+    ),
+    "run again by a loop": steps() + traceback(KEY, 2) + ONE_OF_FOUR + steps(25),
+    "lightning restores after a requeue": (
+        steps() + cancelled("JOB REQUEUE") + "Restoring states from the checkpoint path at out/hpc_ckpt_1.ckpt\n" + steps()
+    ),
     "an earlier command failed": "job.sh: line 3: 99 Segmentation fault (core dumped) nvtop\n" + steps(),
     "metrics named error": "epoch 1 top-1 error: 0.31\nepoch 2 top-1 error: 0.27\ntimeout: 1800\nKilled: 0 of 9 trials\n",
     "torchrun restarted it": START + traceback(KEY, 1) + first_failure({1: 1}, [0]) + steps(3),

@@ -54,6 +54,7 @@ def test_scenario(report_on, name):
 NEED_LINES = (
     "a caught error long before the peer is lost",
     "still waiting to meet",
+    "deepspeed run twice",
     "requeued, and the checkpoint is cut short",
 )
 FAILURES = [name for name, scenario in SCENARIOS.items() if scenario[1] != "none"]
@@ -67,7 +68,7 @@ def test_a_paste_without_newlines_gives_the_cause_and_no_wrong_rank(report_on, n
     assert set(verdict.ranks) <= set(ranks)
 
 
-@pytest.mark.parametrize("name", [name for name in FAILURES if "requeued" not in name])
+@pytest.mark.parametrize("name", [name for name in FAILURES if not re.search("requeued|run twice", name)])
 def test_live_output_gives_the_same_verdict_however_often_it_is_asked(name):
     log, live = SCENARIOS[name][0].encode(), LiveLog()
     size = max(97, len(log) // 12)

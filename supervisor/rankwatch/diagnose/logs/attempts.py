@@ -11,6 +11,7 @@ from rankwatch.diagnose.logs.signature import Depth
 _RESUMED = 5  # lines of progress after an end that mean a new attempt, not a flushed buffer
 _RESTARTED = 2  # the same, after torchrun reported a failure and did not give up
 _NO_GRACE = 50  # the same, after a scheduler's warning, which a job may outlast by some steps
+_RERUN = 20  # the same, after a launcher that runs its ranks unbuffered has given up
 _SAME_FAILURE_S = 3600  # another node can notice a failure as late as its collective times out
 
 
@@ -19,9 +20,10 @@ def split(file: Stretch) -> list[Stretch]:
     current = Stretch([], 0, file.progress_after, file.last_line)
     ending: Event | None = None  # the latest sign that the current attempt is over
     failed = False
+    reruns = _reruns(file.events)
     for event, next_failure in zip(file.events, _next_failures(file)):
         progress_ahead = (next_failure.progress if next_failure else file.progress_after) - event.progress
-        if failed and _begins_anew(event, ending, progress_ahead, next_failure):
+        if failed and ((ending and event in reruns) or _begins_anew(event, ending, progress_ahead, next_failure)):
             boundary = ending.progress if ending else event.progress
             current.progress_after, current.last_line = boundary, event.evidence.line or 0
             attempts.append(current)
@@ -34,10 +36,48 @@ def split(file: Stretch) -> list[Stretch]:
     attempts.append(current)
     # torchrun prints its table only when it gives up, so progress after a failure without one is a restart.
     since = file.progress_after - ending.progress if ending else 0
-    if ending and ((_by_torchrun(ending) and since >= _RESTARTED) or (_from_scheduler(ending) and since >= _NO_GRACE)):
+    if ending and (
+        (_by_torchrun(ending) and since >= _RESTARTED)
+        or (_from_scheduler(ending) and since >= _NO_GRACE)
+        # With no progress before the end, what follows may be the same attempt's stdout, put after its stderr.
+        or (_gave_up(ending) and since >= _RERUN and ending.progress > current.progress_before)
+    ):
         current.progress_after = ending.progress
         attempts.append(Stretch([], ending.progress, file.progress_after, file.last_line))
     return _rejoin(attempts)
+
+
+def _reruns(events: list[Event]) -> set[Event]:
+    """Where runs begin that nothing announces: torchrun prints one table, so a second for a node is another run's."""
+    entries = [event for event in events if isinstance(event, Exit) and event.reporter == "table"]
+    if len({(entry.host, (entry.rank or 0) - (entry.local or 0)) for entry in entries}) != 1:
+        return set()
+    starts: set[Event] = set()
+    entry: Exit | None = None
+    first: Event | None = None
+    pids: set[int | None] = set()
+    for event in events[: events.index(entries[-1])]:
+        if isinstance(event, Exit) and event.reporter == "table":
+            entry, first = event, None
+            pids.add(event.pid)
+        elif entry and isinstance(event, Exit) and event.reporter == "torchrun" and event.pid not in pids:
+            starts.add(first or event)
+            entry = None
+        elif entry and not first and _may_open_a_run(event, entry):
+            first = event
+    return starts
+
+
+def _may_open_a_run(event: Event, entry: Exit) -> bool:
+    if not isinstance(event, Symptom):
+        return isinstance(event, Mark) and event.kind in (Kind.CLOSED, Kind.LAUNCH, Kind.START)
+    quoted_in_table = event.origin.rank == entry.rank and "[rank" not in event.evidence.text
+    return not quoted_in_table and not _from_scheduler(event)
+
+
+def _gave_up(event: Event) -> bool:
+    """Whether it is the last word of torchrun or of DeepSpeed's launcher."""
+    return isinstance(event, Exit) and (event.reporter == "table" or "with return code" in event.evidence.text)
 
 
 def _is_failure(event: Event) -> bool:
@@ -63,6 +103,8 @@ def _begins_anew(event: Event, ending: Event | None, progress_ahead: int, next_f
             return progress_ahead >= _RESUMED or bool(ending and (progress_ahead or isinstance(next_failure, Symptom)))
         if event.kind not in (Kind.FINISH, Kind.CLOSED):
             return False
+    if ending and _gave_up(ending) and _gave_up(event) and event.progress - ending.progress >= _RERUN:
+        return True
     if not ending or (isinstance(event, Exit) and not _by_torchrun(event) and not _from_scheduler(ending)):
         return False
     soon = _by_torchrun(ending) or (_from_scheduler(ending) and not isinstance(event, Mark))
@@ -70,7 +112,8 @@ def _begins_anew(event: Event, ending: Event | None, progress_ahead: int, next_f
 
 
 def _starts_a_rank(mark: Mark) -> bool:
-    return mark.kind is Kind.START or (mark.kind is Kind.CHECKPOINT and "loading" in mark.evidence.text.lower())
+    text = mark.evidence.text.lower()
+    return mark.kind is Kind.START or (mark.kind is Kind.CHECKPOINT and ("loading" in text or "restoring" in text))
 
 
 def _by_torchrun(ending: Event | None) -> bool:

@@ -47,6 +47,8 @@ def _same(chosen: Fault, other: Fault) -> bool:
 def ranks_at_fault(chosen: Fault, faults: list[Fault], topology: Topology) -> list[int]:
     if not blames_its_reporter(chosen):
         return []
+    if _may_have_waited(chosen, faults, topology):
+        return []
     same = [fault for fault in alike(chosen, faults) if blames_its_reporter(fault)]
     if chosen.cause == "killed":
         same = _before_the_sweep(same, faults)
@@ -57,6 +59,15 @@ def ranks_at_fault(chosen: Fault, faults: list[Fault], topology: Topology) -> li
     if named or not unnamed:
         return sorted(named)
     return _stated(_DDPS_RANK, unnamed) or _from_exits(unnamed, faults, topology) or _stated(_WATCHDOGS_RANK, unnamed)
+
+
+def _may_have_waited(chosen: Fault, faults: list[Fault], topology: Topology) -> bool:
+    """NCCL's watchdog aborts ranks that wait, so SIGABRT blames a rank only in a log that would show the watchdog."""
+    event = chosen.event
+    if not isinstance(event, Exit) or -event.code != signal.SIGABRT:
+        return False
+    said_why = any(isinstance(fault.event, Symptom) and fault.cause == "aborted" for fault in faults)
+    return not (said_why or event.progress or topology.shows_start)
 
 
 def _before_the_sweep(killed: list[Fault], faults: list[Fault]) -> list[Fault]:

@@ -123,7 +123,7 @@ def _collect(faults: list[Fault], topology: Topology) -> _Reports:
         reports.waiting.setdefault(rank, None)
     reports.text = "\n".join(texts)
     if own and own[0].name.startswith("watchdog"):
-        reports.beheaded = own[0].name == "watchdog_position" or bool(_RETHROWN.search(texts[0]))
+        reports.beheaded = own[0].name != "watchdog_timeout" or bool(_RETHROWN.search(texts[0]))
     lost = (topology.rank_of(fault.event) for fault in faults if fault.cause == "peer_lost" and fault.raised)
     reports.cut_off = {rank for rank in lost if rank is not None}
     return reports
@@ -199,7 +199,9 @@ def _find_late(reports: _Reports, topology: Topology) -> tuple[list[int], str, s
     silent = sorted(known - waiting - reports.cut_off or known - waiting)
     # torchrun stops every rank as soon as one has ended, so a few that were about to report may be silent too.
     few = len(silent) == 1 if reports.subgroups else len(silent) == 1 or 2 * len(silent) < len(waiting)
-    if silent and few and waiting and (complete or len(waiting) >= 3):
+    # With no launcher to count them, an odd number of neighbours is most likely only a part of a node.
+    whole_node = bool(topology.nodes) or len(known) % 2 == 0
+    if silent and few and waiting and (complete or (len(waiting) >= 3 and whole_node)):
         return silent, "reported no timeout, so had not arrived", "medium"
     if one_group and len(set(numbers.values())) > 1:
         behind = sorted(rank for rank, number in numbers.items() if number == min(numbers.values()))

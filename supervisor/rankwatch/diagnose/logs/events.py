@@ -86,6 +86,7 @@ class Kind(Enum):
     WORLD = "the job has this many ranks"
     PER_NODE = "a node has this many ranks"
     NODES = "the job has several nodes"
+    PRESENT = "this global rank announced itself"
     PLACED = "the origin's local rank is this global rank"
     TASK = "this file is the output of this global rank"
     LEFT = "a rank came to the end of its script"

@@ -26,9 +26,12 @@ _TRAITS = {
     "running": r":num_nodes_waiting|:_?exit_barrier|:_?keep_alive",
     "launcher": r"distributed/(?:run|launch)\.py|distributed/launcher/api\.py|accelerate/commands/"
     r"|deepspeed/launcher/",
-    "cleanup": r":_run_finalizers$|:__del__$|:_exitfunc$|logging/_*init_*\.py:emit",
+    "cleanup": r":_run_finalizers$|:__del__$|:_exitfunc$|logging/_*init_*\.py:emit"
+    r"|multiprocessing/resource_tracker\.py:main",
+    "sending": r"multiprocessing/(?:resource_sharer\.py:_?serve|queues\.py:_?feed)",
     "thread": r"threading\.py:_?bootstrap",
 }
+_TRACKER = re.compile(r"-packages/(?:wandb|mlflow|tensorboardX?|comet_ml|neptune)/(?!.*agent)")
 _ENTRY_FUNCTIONS = ("<module>", "", "_run_module_as_main", "_wrap")
 
 
@@ -46,6 +49,8 @@ def traits_of(frames: Sequence[Frame]) -> frozenset[str]:
     # A traceback starts at the frame that caught it, so one that starts at the entry point was most likely not caught.
     if frames and frames[0].function in _ENTRY_FUNCTIONS:
         traits.add("uncaught")
+    elif frames and _TRACKER.search(frames[0].file):
+        traits.add("tracker")  # an experiment tracker caught it
     own = user_frame(frames)
     if own and any(frame.function == "<module>" for frame in frames[len(frames) - frames[::-1].index(own) :]):
         traits.add("importing")  # a library failed while the script imported it

@@ -86,8 +86,17 @@ FORMS = (
     Form(Kind.WORLD, ("peer ranks",), r"is connected to (?P<others>\d{1,7}) peer ranks"),
     Form(Kind.PER_NODE, ("nproc", "num_local_procs"),
          r"(?:nproc[-_]per[-_]node|num_local_procs)[ :=]{1,6}(?P<number>\d{1,3})\b"),
-    Form(Kind.NODES, ("nnodes", "node_rank", "node rank", "num_machines", "machine_rank", "num_nodes"),
-         r"(?i)(?:nnodes|num_machines|num_nodes)[ :=]{1,3}(?:[2-9]|1\d)|(?:node|machine)[_ -]rank[ :=]{1,3}[1-9]"),
+    Form(Kind.NODES, ("nnodes", "node_rank", "node rank", "num_machines", "machine_rank", "num_nodes", "min_nodes",
+                      "group_rank", "multiprocessing_distributed"),
+         r"(?i)(?:nnodes|num[_-]machines|num[_-]nodes|min_nodes)['\"]?[ :=]{1,12}(?:[2-9]|1\d)"
+         r"|(?:node|machine|group)[_ -]rank['\"]?[ :=]{1,3}[1-9]"
+         # In scripts modelled on torch's ImageNet example, these two arguments count nodes.
+         r"|^(?=.*multiprocessing_distributed=True).*\b(?:rank=[1-9]|world_size=[2-9])"),
+    Form(Kind.PRESENT, ("distributed init", "global rank", "global_rank", "store for rank"),
+         r"(?i)(?:distributed init \(rank |\bglobal[_ ]rank['\"]?[ :=]{1,3}|store for rank: )(?P<number>\d{1,7})\b"),
+    Form(Kind.PRESENT, ("rank",),
+         r"(?i)(?<!local )(?<!node )(?<!-)\brank[ :=]{1,2}(?=\d{1,7} ?(?:/|of) ?\d)(?P<number>\d{1,7})\b",
+         sifted=False),
     Form(Kind.CHECKPOINT, ("checkpoint", "resum", "ckpt"),
          r"(?i)\b(?:load|resum|restor|sav)(?:ing|e)\b[^/]{0,80}\s['\"]?[\w.~-]{0,200}[/.]\w"),
 )

@@ -39,8 +39,10 @@ _NOT_FINAL = re.compile(
     r"warn|retry|retries|skipp|ignor|falling back|NCCL INFO|^\s*(?:\[W[\d ]|W\d{4} )", re.IGNORECASE
 )
 _CARRIES_ON = re.compile(r"\b(?:retrying|skipping|continuing|falling back)\b", re.IGNORECASE)
+_RECEIVER_LEFT = ("BrokenPipeError", "ConnectionResetError", "EOFError")
 _NATIVE = ("what():", "terminate called", "Fatal Python error")
 _NATIVE_FRAME = ("frame #", "Exception raised from")
+_THROWER = re.compile(r"(?:from |WorkNCCL::)checkTimeout")
 
 
 class Parser:
@@ -64,6 +66,7 @@ class Parser:
         self._line = 0
         self._quoted_line = -1  # the rest of it is evidence that rankwatch quotes
         self._stated = ""
+        self._last_piece = ""  # of the line being read
         self._context: Callable[[], list[str]] = list
 
     @property
@@ -82,7 +85,7 @@ class Parser:
 
     def read(self, line: bytes, number: int, context: Callable[[], list[str]]) -> bool:
         """Read one physical line; false if it meant nothing."""
-        self._line, self._context, self._fruitful = number, context, False
+        self._line, self._context, self._fruitful, self._last_piece = number, context, False, ""
         weight = 1 + len(line) // _LONG_LINE
         self._following -= weight
         self._opening = self._opening - weight if self.progress.count < _UNDER_WAY else 0
@@ -90,6 +93,7 @@ class Parser:
             self._pieces += 1
             if self._quoted_line != number and not self._read_piece(piece):
                 self.progress.see(piece.text)
+            self._last_piece = piece.text[-_LONG_LINE:]
         self._context = list
         if len(self.events) > MOST_EVENTS:
             self.events = thin_out(self.events, self.progress.count)
@@ -98,7 +102,7 @@ class Parser:
 
     def _read_piece(self, piece: Piece) -> bool:
         text = piece.text.strip()
-        if not text or text.startswith(_NATIVE_FRAME):
+        if not text or (text.startswith(_NATIVE_FRAME) and not self._stands_for_its_message(text)):
             return True
         stream = self._stream(piece.origin)
         if self._read_supervisor(piece, stream) or self._read_traceback_structure(piece, stream):
@@ -107,6 +111,10 @@ class Parser:
         if self._read_launcher(piece, stream):
             return True
         return self._read_exception(piece, stream) or self._read_message(piece, stream)
+
+    def _stands_for_its_message(self, frame: str) -> bool:
+        """A log that starts inside a C++ stack has lost the message, but the function that threw tells its kind."""
+        return bool(_THROWER.search(frame)) and not any(isinstance(event, Symptom) for event in self.events)
 
     def _stream(self, origin: Origin) -> Stream:
         stream = self._streams.pop(origin, None)
@@ -151,6 +159,8 @@ class Parser:
                 stream.open = 0
             if not stream.open:
                 stream.frames = []
+            if not stream.open and not stream.link:
+                stream.handled = tracebacks.announced_as_handled(self._context(), self._last_piece)
             stream.open += 1
             stream.message_lines = 0
         elif text.startswith(tracebacks.CHAINED):
@@ -224,7 +234,7 @@ class Parser:
                 return
 
     def _mark(self, piece: Piece, kind: Kind, number: int) -> None:
-        if kind in (Kind.WORLD, Kind.PER_NODE, Kind.NODES):
+        if kind in (Kind.WORLD, Kind.PER_NODE, Kind.NODES, Kind.PRESENT):
             if (kind, number) in self._layout or len(self._layout) > _MOST_STREAMS:
                 return
             self._layout.add((kind, number))
@@ -298,12 +308,20 @@ class Parser:
     def _strength(self, piece: Piece, stream: Stream, raised: Raised) -> Strength:
         if stream.harmless or "cleanup" in raised.traits:
             return Strength.HINT
+        if "tracker" in raised.traits and stream.open:
+            return Strength.HINT
+        if "sending" in raised.traits and raised.name in _RECEIVER_LEFT:
+            return Strength.HINT  # a loader was dropped while its workers still had batches to hand over
         if "thread" in raised.traits:
             return Strength.LIKELY if raised.hits and "handoff" in raised.traits else Strength.HINT
         # torch puts [rankN]: before a traceback only in its hook for uncaught exceptions.
-        if "uncaught" in raised.traits or stream.speaker or f"[rank{piece.origin.rank}]: " in piece.quote:
+        if stream.speaker or f"[rank{piece.origin.rank}]: " in piece.quote:
             return Strength.CERTAIN
         if any(hit.signature.fatal for hit in raised.hits):
+            return Strength.CERTAIN
+        if stream.handled and stream.open:
+            return Strength.LIKELY if "uncaught" in raised.traits else Strength.HINT
+        if "uncaught" in raised.traits:
             return Strength.CERTAIN
         if not stream.frames and _NOT_FINAL.search(piece.text) and "NCCL_DEBUG" not in piece.text:
             return Strength.HINT

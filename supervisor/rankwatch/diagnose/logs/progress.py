@@ -57,6 +57,6 @@ class Meter:
                 for drawn in line[-1200:].decode(errors="replace").rstrip("\r").split("\r")[-_SAMPLED_REDRAWS:]:
                     self.see(drawn)
         else:
-            stride = 1 + len(lines) // _SAMPLED_LINES
+            stride = (1 + len(lines) // _SAMPLED_LINES) | 1  # odd, in case every other line is blank
             sample = (line[-400:].translate(_SAME_DIGIT, _NOT_ASCII) for line in lines[::-stride])
             self.count += sum(map(_shows_progress, sample)) * stride * weight

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from rankwatch.diagnose.logs.events import Event, Exit, Kind, Mark, Stretch
 
 _LAUNCHERS = ("torchrun", "table", "launcher", "spawn", "lightning")
+_MISSING_LAUNCHER = re.compile(r"\b(?:torchrun|accelerate|deepspeed): (?:No such file|command not found)")
 
 
 @dataclass
@@ -35,9 +37,11 @@ class Topology:
         self.files_with_exits = {entry.evidence.source for entry in self.exits}
         self.table = [entry for entry in self.exits if entry.reporter == "table" and entry.rank is not None]
         self.assumed_one_node = False  # set once a local rank had to be taken as global
+        self.shows_start = any(mark.kind in (Kind.LAUNCH, Kind.START) for mark in marks)
         self.thinned = any(mark.kind is Kind.THINNED for mark in marks)
         self.stopped = {mark.number for mark in marks if mark.kind is Kind.CLOSED}
         self.world = max((mark.number for mark in marks if mark.kind is Kind.WORLD), default=None)
+        self._present = {mark.number for mark in marks if mark.kind is Kind.PRESENT}
         self.per_node = max((mark.number for mark in marks if mark.kind is Kind.PER_NODE), default=0)
         # torchrun sets OMP_NUM_THREADS only where it starts more than one rank.
         if not self.per_node and any("OMP_NUM_THREADS" in mark.evidence.text for mark in marks):
@@ -45,6 +49,7 @@ class Topology:
         self.has_launcher = (
             bool(self.stopped)
             or any(entry.reporter in _LAUNCHERS for entry in self.exits)
+            or any(_MISSING_LAUNCHER.search(event.evidence.text) for event in self._events)
             or any(mark.kind is Kind.LAUNCH and "JobEnvironment" not in mark.evidence.text for mark in marks)
         )
         # Who has shown how far its local ranks are from the global ones.
@@ -67,6 +72,7 @@ class Topology:
             any(mark.kind is Kind.NODES for mark in marks)
             or any(offset for offsets in self._offsets.values() for offset in offsets)
             or any(node.stopped and not self._offsets and highest >= node.size for node in self.nodes)
+            or (not self._offsets and self._announced_beyond_one_node())
             or len({entry.host for entry in self.table}) > 1
             or len({event.origin.host for event in self._events} - {None}) > 1
             or (self.has_launcher and any(tasks))
@@ -134,14 +140,28 @@ class Topology:
             offsets = {entry.rank - local for entry in self.table if entry.local == local and entry.rank is not None}
         return local + min(offsets) if len(offsets) == 1 else None
 
+    def _announced_beyond_one_node(self) -> bool:
+        """Whether the ranks that announced themselves cannot be the local ranks that the log speaks of."""
+        locals_ = {event.local if isinstance(event, Exit) else event.origin.local for event in self._events}
+        size = max([self.per_node, *(node.size for node in self.nodes), *(at + 1 for at in locals_ if at is not None)])
+        if not self._present or not size:
+            return False
+        counted = any(node.stopped for node in self.nodes)
+        return min(self._present) >= size or (counted and max(self._present) + 1 >= 2 * size)
+
     def _infer_offset(self) -> None:
         """Without its table, a node's place in the job still shows in the global ranks that spoke."""
         if self._offsets or len(self.nodes) != 1 or not self.nodes[0].stopped:
             return
         node = self.nodes[0]
-        places = {event.origin.rank // node.size for event in self._events if event.origin.rank is not None}
+        # Ranks that failed along with the first are named only in the table, so the node may be larger than it seems.
+        size = max(node.size, self.per_node)
+        spoke = {event.origin.rank for event in self._events if event.origin.rank is not None}
+        if len(self._present) >= size:  # fewer may be only those that the script lets print
+            spoke |= self._present
+        places = {rank // size for rank in spoke}
         if len(places) == 1:
-            node.first_rank = places.pop() * node.size
+            node.first_rank = places.pop() * size
             self._offsets[_writer(next(iter(node.failed.values())))].add(node.first_rank)
 
     def _find_nodes(self) -> list[Node]:

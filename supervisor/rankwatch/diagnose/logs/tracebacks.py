@@ -19,12 +19,16 @@ PHRASES = (
     "exception in thread",
     "error in atexit",
     "logging error",
+    "exception was never retrieved",
     "terminated with the following error",
 )
 
 HEADER = "Traceback (most recent call last)"
 CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-HARMLESS = re.compile(r"Exception ignored|Error in atexit|--- Logging error ---|Error in sys\.excepthook")
+HARMLESS = re.compile(
+    r"Exception ignored|Error in atexit|--- Logging error ---|Error in sys\.excepthook"
+    r"|(?:Task|Future) exception was never retrieved"
+)
 SPAWNED = re.compile(r"-- Process (\d{1,6}) terminated with the following error")
 
 _FRAME = re.compile(r'\s*File "([^"]{1,400})", line (\d{1,9})(?:,? in ?(\S{0,200}))?(.*)')
@@ -43,6 +47,15 @@ _ODD_EXCEPTION = re.compile(
 _ANY_NAME = re.compile(r"([A-Za-z_][\w.<>]{0,200})(?=: |$)")
 _DOUBLED = re.compile(r"(\w+?(?:Error|Exception))[A-Z]")
 _MOST_FRAMES = 200
+_WENT_WRONG = re.compile(r"fail|error|exception|could not|cannot|unable|corrupt", re.IGNORECASE)
+_GOES_ON = re.compile(r"\b(?:retrying|will retry|trying again|skipping|ignoring|continuing|falling back)\b", re.I)
+
+
+def announced_as_handled(context: list[str], last_read: str) -> bool:
+    """Whether the line before a traceback's header says what the script does about it, as logged exceptions do."""
+    lines = [line for line in context if line]
+    before = next((line for line, after in zip(lines, lines[1:]) if HEADER in after), last_read)
+    return bool(_WENT_WRONG.search(before) and _GOES_ON.search(before))
 
 
 def exception_start(text: str) -> int | None:
@@ -61,6 +74,7 @@ class Stream:
     boxed: bool = False
     unfinished: str = ""  # the start of a path that continues on the next line
     harmless: bool = False  # announced as ignored by Python
+    handled: bool = False  # announced by the script as retried or skipped
     link: str = ""  # how the next exception belongs to the last: "chained" or "original"
     speaker: Origin | None = None  # whose traceback a launcher is about to quote
     last: Symptom | None = None
