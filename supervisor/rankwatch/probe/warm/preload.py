@@ -7,7 +7,7 @@ import os
 import sys
 
 from .. import hooks, state
-from .recipe import change_environment, differences
+from .recipe import change_environment, differences, is_in_site_packages, place_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -73,8 +73,7 @@ class Preloader:
 
     def _import(self, name: str, variables: dict[str, str | None]) -> str:
         self._apply(variables)
-        if "." not in name:
-            self._imported_with[name] = dict(self._applied)
+        applied = dict(self._applied)
         before, generators = dict(os.environ), _random_states()
         try:
             __import__(name)
@@ -82,6 +81,9 @@ class Preloader:
             return self._objection
         except (Exception, SystemExit) as error:
             return f"fails before the script has run: {error!r}"
+        # The standard library is left out: the probe imports parts of it too, at no fixed point of the script.
+        if "." not in name and is_in_site_packages(place_of(sys.modules.get(name))):
+            self._imported_with[name] = applied
         made = differences(before, dict(os.environ))
         self._made_by_packages.update(made)
         self._applied = {variable: value for variable, value in self._applied.items() if variable not in made}

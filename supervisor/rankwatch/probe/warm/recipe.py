@@ -83,7 +83,7 @@ class _ImportNotes:
         self._noting = False  # removing the finder could make the main thread skip another
         modules = dict(sys.modules)
         program = commands.own_script()
-        places = {name: _place_of(module) for name, module in modules.items()}
+        places = {name: place_of(module) for name, module in modules.items()}
         own = {name.partition(".")[0] for name, place in places.items() if "." not in name and not _is_installed(place)}
         own -= {__name__.partition(".")[0], "sitecustomize"}
         own.add(program.partition(".")[0] if not os.path.isfile(program) else "__main__")  # with -m, even if installed
@@ -106,7 +106,7 @@ class _ImportNotes:
         }
 
 
-def _place_of(module: Any) -> str:
+def place_of(module: Any) -> str:
     try:
         attributes = object.__getattribute__(module, "__dict__")  # lazy modules import on any other access
         return str(attributes.get("__file__") or next(iter(attributes.get("__path__") or ()), ""))
@@ -115,4 +115,8 @@ def _place_of(module: Any) -> str:
 
 
 def _is_installed(place: str) -> bool:
-    return not place or place.startswith(_STANDARD_LIBRARY) or "/site-packages/" in place or "/dist-packages/" in place
+    return not place or place.startswith(_STANDARD_LIBRARY) or is_in_site_packages(place)
+
+
+def is_in_site_packages(place: str) -> bool:
+    return "/site-packages/" in place or "/dist-packages/" in place
