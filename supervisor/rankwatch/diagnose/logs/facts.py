@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 
 from rankwatch.diagnose.logs.events import Event, Exit, Kind, Mark, Symptom
 from rankwatch.diagnose.logs.faults import Fault
@@ -35,13 +34,6 @@ _WORDS = {
     },
     "environment_error": {"module": r"No module named '?([\w.]{1,200})"},
 }
-
-
-def signal_name(signum: int) -> str:
-    try:
-        return signal.Signals(signum).name
-    except ValueError:
-        return f"signal {signum}"
 
 
 def details_of(root: Fault, surface: Fault, text: str, events: list[Event]) -> Json:

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from rankwatch.diagnose.logs.advice import advise
 from rankwatch.diagnose.logs.events import Origin, Raised, Strength, Stretch, Symptom
-from rankwatch.diagnose.logs.facts import signal_name
 from rankwatch.diagnose.logs.faults import cause_of_signal
 from rankwatch.diagnose.logs.frames import traits_of, user_frame
 from rankwatch.diagnose.logs.reasoning import Inquiry
@@ -16,6 +15,7 @@ from rankwatch.diagnose.logs.scanner import Scanner
 from rankwatch.diagnose.logs.signature import Signature
 from rankwatch.diagnose.logs.wording import summarise_signal
 from rankwatch.model import Evidence, Frame, Verdict
+from rankwatch.text import signal_name
 
 _PROBE = "probe"
 _DUMPED_FRAME = re.compile(r'File "([^"\n]{1,1000})", line (\d{1,9}) in (\S{1,200})')

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 
 from rankwatch.diagnose.logs.events import Exit
-from rankwatch.diagnose.logs.facts import signal_name
 from rankwatch.diagnose.logs.faults import Fault
 from rankwatch.model import Json
-from rankwatch.text import name_ranks, shorten
+from rankwatch.text import name_ranks, shorten, signal_name
 
 _BY_SIGNAL = {
     "killed": "{who} was killed by SIGKILL, and nothing shows who sent it.",
