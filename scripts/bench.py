@@ -162,8 +162,9 @@ class Bench:
                 times[contender].append(
                     max(float(file.read_text()) for file in job.folder.glob("began-*")) - job.started
                 )
-        medians = show(times, "s")
-        print(f"  rankwatch - torchrun: {medians['rankwatch'] - medians['torchrun']:+.3f} s")
+        # The machine's speed drifts by more than the difference, so each run is compared with its neighbour.
+        times["rankwatch - torchrun"] = [ours - bare for ours, bare in zip(times["rankwatch"], times["torchrun"])]
+        show(times, "s")
 
     def useful(self) -> None:
         """The share of a run, from its first step, spent on steps that were kept. Rank 1 is killed every 30 s."""

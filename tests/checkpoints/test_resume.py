@@ -429,3 +429,21 @@ def test_ranks_that_overwrite_it_again_and_again_after_the_fault_still_leave_a_c
 
     bench.run(script("out/last.pt", until=9), on_event=begin_fault)
     assert torch.load(bench.decide()[1].checkpoint)["step"] == 8
+
+
+def test_a_run_folder_named_by_a_number_is_not_taken_for_one_checkpoint(bench):
+    def save(step, state):
+        os.makedirs("out/1", exist_ok=True)
+        torch.save(state, f"out/1/ckpt_{step}.pt")
+
+    def die_in_next_save(state):
+        class Fatal:
+            def __reduce__(self):
+                os.kill(os.getpid(), 9)
+
+        save(8, {**state, "fatal": Fatal()})
+
+    bench.run(script(save, end=die_in_next_save))
+    bench.decide()
+    assert bench.chosen == "out/1/ckpt_6.pt"
+    assert len(bench.skipped) == 1

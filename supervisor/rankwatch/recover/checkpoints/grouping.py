@@ -51,22 +51,11 @@ def group_parts(parts: list[Part], saved_together: bool, highest_step: int) -> l
     for folder, inside in by_folder.items():
         found += [_combine([part]) for part in inside if names.is_export(part.template)]
         rest = [part for part in inside if not names.is_export(part.template)]
-        if rest and _is_own_folder(folder, rest, highest_step):
+        if rest and names.holds_one_step(folder, [part.template for part in rest], highest_step):
             found.append(_combine(rest, folder))
         else:
             found += [_combine(chosen) for group in _by_number(rest, saved_together) for chosen in _split(group)]
     return [checkpoint for checkpoint in found if checkpoint.grade or checkpoint.problem]
-
-
-def _is_own_folder(folder: str, parts: list[Part], highest_step: int) -> bool:
-    if not names.is_step_folder(folder, highest_step):
-        return False
-    step = {names.natural_order(os.path.basename(folder))[-1]}
-    # `epoch100/last.pt` and `epoch100/ckpt_7.pt` are a run named after its length.
-    return not any(
-        names.is_latest(part.template) or not {float(number) for number in names.numbers_in(part.template)} <= step
-        for part in parts
-    )
 
 
 def _by_number(parts: list[Part], saved_together: bool) -> list[list[Part]]:

@@ -47,6 +47,14 @@ def is_step_folder(path: str, highest_step: int) -> bool:
     return int(name) <= highest_step if name.isdecimal() else _STEP_FOLDER.fullmatch(name) is not None
 
 
+def holds_one_step(folder: str, templates: list[str], highest_step: int) -> bool:
+    """`epoch100/last.pt` and `3/ckpt_7.pt` are instead a run named after its length or its seed."""
+    if not is_step_folder(folder, highest_step):
+        return False
+    step = {natural_order(os.path.basename(folder))[-1]}
+    return not any(is_latest(path) or not {float(number) for number in numbers_in(path)} <= step for path in templates)
+
+
 def marked_rank(path: str, world_size: int) -> tuple[int, int] | None:
     """Where a rank's number stands in the file's name, or in its folder's."""
     start = len(os.path.dirname(os.path.dirname(path)))

@@ -49,7 +49,8 @@ class Survey:
             if os.path.isfile(path) and not burst.superseded:
                 loose.setdefault(path, None)
         for folder in {os.path.dirname(path) for path in loose} if not burst.superseded else ():
-            if names.is_step_folder(folder, highest_step):  # with the parts that were written unseen
+            saved = [self.template_of(path) for path in loose if os.path.dirname(path) == folder]
+            if names.holds_one_step(folder, saved, highest_step):  # with the parts that were written unseen
                 written = _latest(
                     filter(holds_tensors, _list(folder, _MOST_FILES)[0]), burst.time - _CLOCK_SKEW, _MOST_PARTS
                 )
