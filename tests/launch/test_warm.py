@@ -205,3 +205,11 @@ def test_a_process_that_cannot_be_kept_waiting_gets_no_spare(tmp_path):
 
     assert (job.status, job.stdout, job.events("spare_dropped")) == (0, "ran\n", [])
     assert forced.stdout == ""
+
+
+def test_a_package_that_only_looks_for_a_device_library_is_imported_ahead(tmp_path):
+    looks = "import importlib.util; importlib.util.find_spec('torch_xla')"
+    job, _, warm = describe_twice(tmp_path, extra="import looks", packages={"looks": looks})
+
+    assert warm["warm"]
+    assert not job.events("spare_cut")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import sys
@@ -63,6 +64,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _launch(words: list[str]) -> int:
+    gc.disable()  # the job waits for these imports, which make no garbage
     from rankwatch.cli.arguments import parse
     from rankwatch.launch.command import recognise
     from rankwatch.settings import load_settings
@@ -83,6 +85,7 @@ def _launch(words: list[str]) -> int:
 
     from rankwatch.run import Run
 
+    gc.enable()
     return Run(command, settings).supervise()
 
 

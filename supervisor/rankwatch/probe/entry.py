@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -106,6 +107,14 @@ def _start_in_launcher() -> None:
     link.emit("launcher")
     if state.plan.get("attempt", 0) > 1:
         _install("rendezvous")
+    # Collecting garbage takes a tenth of torch's import and finds none. No code of the user's runs in a launcher.
+    gc.disable()
+    hooks.when_imported("torch", _collect_garbage_again)
+
+
+def _collect_garbage_again(torch: object) -> None:
+    gc.freeze()
+    gc.enable()
 
 
 def _start_in_program(program: str) -> None:

@@ -24,7 +24,8 @@ class TooEarly(BaseException):
 class Preloader:
     def __init__(self, recipe: dict[str, Any]) -> None:
         self._recipe = recipe
-        self._forbidden = {*recipe["own_packages"], *_NEVER}
+        # Only those that the live rank loaded: packages often just look whether one is installed.
+        self._forbidden = {*recipe["own_packages"], *(name for name, _ in recipe["imports"] if name in _NEVER)}
         self._active = False
         self._objection = ""
         self._guarded: list[tuple[Any, str, Any]] = []
