@@ -99,7 +99,7 @@ class _Waiting:
 
     def __enter__(self) -> _Waiting:
         self._oom_score = _swap_oom_score("1000")
-        self._streams = {number: (os.dup(number), os.memfd_create("output")) for number in (1, 2)}
+        self._streams = {number: (os.dup(number), _nameless_file()) for number in (1, 2)}
         for number, (_, capture) in self._streams.items():
             os.dup2(capture, number)
         self._printed: dict[int, bytes] = {}
@@ -126,6 +126,14 @@ class _Waiting:
         for number, printed in self._printed.items():
             while printed:
                 printed = printed[os.write(number, printed) :]
+
+
+def _nameless_file() -> int:
+    """conda's Pythons have no `os.memfd_create`."""
+    path = os.path.join(state.directory, f"{os.getpid()}.output")
+    file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+    os.unlink(path)
+    return file
 
 
 def _swap_oom_score(score: str) -> str:
