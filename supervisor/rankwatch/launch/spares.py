@@ -13,7 +13,7 @@ from rankwatch.feature import Feature, Job
 from rankwatch.launch.command import Command
 from rankwatch.model import Json, Verdict
 from rankwatch.probe import state, tree
-from rankwatch.probe.warm.recipe import differing_variable
+from rankwatch.probe.warm.recipe import differences, differing_variable
 from rankwatch.recover.plan import Plan
 from rankwatch.text import size
 from rankwatch.watch.cgroups import MemoryScope
@@ -135,7 +135,8 @@ class Spares(Feature):
 
     def _release(self, spare: _Spare, command: Command) -> None:
         assert spare.pid is not None
-        self.job.ask(spare.pid, "release", argv=command.argv, env=command.env, old_length=len(spare.command.argv))
+        changes = differences(spare.command.env, command.env)
+        self.job.ask(spare.pid, "release", argv=command.argv, changes=changes, old_length=len(spare.command.argv))
 
     def _ranks(self) -> list[int]:
         """The ranks that the command starts itself, or is."""

@@ -74,7 +74,9 @@ def _from_supervisor() -> dict[str, Any]:
     while link.channel is not None:
         for message in link.channel.receive(None):
             if message["kind"] == "release":
-                return message
+                # Only the changes: a shim in front of the command may have set variables of its own.
+                env = {**recipes.initial_environment(), state.SPARE: None, **message["changes"]}
+                return {**message, "env": {name: value for name, value in env.items() if value is not None}}
     raise EOFError
 
 
