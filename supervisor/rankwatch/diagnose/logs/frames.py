@@ -46,6 +46,8 @@ def user_frame(frames: Sequence[Frame]) -> Frame | None:
 def traits_of(frames: Sequence[Frame]) -> frozenset[str]:
     places = "\n".join(f"{frame.file}:{frame.function}" for frame in frames).replace("\\", "/")
     traits = {trait for trait, pattern in _TRAITS.items() if re.search(pattern, places, re.MULTILINE)}
+    if any(frame.function == "run_script_path" for frame in frames):
+        traits.discard("launcher")  # with --run-path the script runs below a frame of torchrun's
     # A traceback starts at the frame that caught it, so one that starts at the entry point was most likely not caught.
     if frames and frames[0].function in _ENTRY_FUNCTIONS:
         traits.add("uncaught")
