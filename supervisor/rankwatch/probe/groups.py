@@ -51,7 +51,7 @@ _closed = False
 
 def install() -> None:
     state.pulse_readers.insert(0, _read)  # the other readers need to know whether there was progress
-    state.requests["operations"] = lambda request: link.emit("operations_sample", **_last_operations())
+    state.requests["operations"] = lambda request: _send_last_operations()
     atexit.register(_close)
     os.register_at_fork(after_in_child=_forget_in_child)
     hooks.when_imported(c10d.MODULE, _watch_groups)
@@ -235,17 +235,20 @@ def _add_nccl(pulse: dict[str, Any], live: list[tuple[Any, _Group]], now: float)
     pulse["history"] = {known.key("nccl"): by_name[known.name] for _, known in groups if known.name in by_name}
 
 
-def _last_operations() -> dict[str, Any]:
-    """A gloo mismatch ends the ranks between two pulses, so these come with an exception, or on request."""
+def _send_last_operations() -> None:
+    """A gloo mismatch ends the ranks between two pulses, so these go with an exception, or on request."""
     with _reading:
         groups = [known for known in _known.values() if "gloo" in known.backends]
         by_name = recorder.latest("gloo") if groups and (whereabouts.on_main_thread() or not _closed) else {}
-    return {
-        "members": {known.key("gloo"): known.ranks for known in groups if known.name in by_name},
-        "operations": {known.key("gloo"): by_name[known.name] for known in groups if known.name in by_name},
-    }
+    recorded = {known.key("gloo"): known for known in groups if known.name in by_name}
+    if recorded:  # a rank that is shutting down has none, and must not take back what went with its exception
+        link.emit(
+            "operations_sample",
+            members={key: known.ranks for key, known in recorded.items()},
+            operations={key: by_name[known.name] for key, known in recorded.items()},
+        )
 
 
 def _describe_exception(error: BaseException, fields: dict[str, Any]) -> None:
     if state.role == "rank" and isinstance(error, RuntimeError) and "gloo" in str(error):
-        link.emit("operations_sample", **_last_operations())
+        _send_last_operations()
