@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -38,9 +38,14 @@ def name_ranks(ranks: Iterable[int], *, capital: bool = False) -> str:
     return phrase[0].upper() + phrase[1:] if capital else phrase
 
 
+def on_ranks(ranks: Collection[int]) -> str:
+    """` on rank 1`, to follow a cause; nothing when no rank is known."""
+    return f" on {name_ranks(ranks)}" if ranks else ""
+
+
 def plural(count: int, noun: str) -> str:
     """`1 node`, `2 nodes`."""
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def signal_name(number: int) -> str:

@@ -62,7 +62,4 @@ def _write_page(report: Report, page: Path, run_dir: Path | None, inputs: list[s
 
     if any(page.resolve() == Path(path).resolve() for path in inputs):
         raise RankwatchError(f"--html {page} would overwrite the log")
-    try:
-        write_html(report, page, run_dir)
-    except OSError as error:
-        raise RankwatchError(f"cannot write {page}: {error.strerror or error}") from None
+    write_html(report, page, run_dir)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from rankwatch.model import Attempt, Report, Verdict
-from rankwatch.text import name_ranks, shorten
+from rankwatch.model import Attempt, Report
 
 
 def has_failed(attempt: Attempt) -> bool:
@@ -24,14 +23,3 @@ def failure_count(report: Report) -> int:
 def is_requeued(report: Report) -> bool:
     """Whether the last thing that happened is that the job went back to the scheduler's queue."""
     return bool(report.attempts) and report.attempts[-1].action == "requeue"
-
-
-def blame(verdict: Verdict) -> str:
-    """`hang on rank 1 (node2)`."""
-    ranks = f" on {name_ranks(verdict.ranks)}" if verdict.ranks else ""
-    hosts = f" ({shorten(', '.join(verdict.hosts), 60)})" if verdict.hosts else ""
-    return verdict.cause + ranks + hosts
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rankwatch.diagnose.logs.frames import is_users
 from rankwatch.errors import RankwatchError
 from rankwatch.model import Attempt, Evidence, Frame, Report, StackGroup, Verdict
 from rankwatch.redaction import Redactor
 from rankwatch.report import plots
-from rankwatch.report.attempts import blame, counted, failed_attempts, failure_count, is_requeued
-from rankwatch.report.node_files import node_folders
-from rankwatch.report.run_folder import SERIES_FILE, read_json
+from rankwatch.report.attempts import failed_attempts, failure_count, is_requeued
+from rankwatch.report.run_folder import SERIES_FILE, node_folders, read_json
 from rankwatch.report.series import Series
-from rankwatch.text import duration, name_ranks, printable, shorten
+from rankwatch.report.terminal import headline
+from rankwatch.text import duration, name_ranks, plural, printable, shorten
 
 _MOST_FAILURES = 8
 _FIRST_ATTEMPTS, _LAST_ATTEMPTS = 10, 40
@@ -41,7 +42,7 @@ def write_html(report: Report, path: str | Path, run_dir: Path | None) -> None:
     try:
         Path(path).write_text(page, encoding="utf-8")
     except OSError as error:
-        raise RankwatchError(f"cannot write {path}: {error.strerror}") from None
+        raise RankwatchError(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def render_html(report: Report, run_dir: Path | None) -> str:
@@ -55,7 +56,7 @@ def render_html(report: Report, run_dir: Path | None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(blame=blame, counted=counted, duration=duration, ranks=name_ranks)
+    environment.filters.update(duration=duration, headline=headline, plural=plural, ranks=name_ranks)
     environment.filters.update(at_fault_first=_at_fault_first, excerpt=_excerpt, frames=_frames, utc=_utc)
     if run_dir is None:  # a run folder has no secrets in it, but a log may
         report = Report.from_json(Redactor(os.environ, []).data(report.to_json()))
@@ -71,7 +72,7 @@ def render_html(report: Report, run_dir: Path | None) -> str:
     return environment.get_template("report.html").render(
         report=report,
         name=Path(run_dir).absolute().name if run_dir else "",
-        headline=_headline(report),
+        title=_title(report),
         figures=_figures(report, nodes) if run_dir else [],
         started=started,
         timeline=plots.draw_timeline(report, nodes),
@@ -92,16 +93,16 @@ def _displayable(value: Any) -> Any:
     return "\n".join(map(printable, shorten(value, _LONGEST_TEXT).split("\n")))
 
 
-def _headline(report: Report) -> str:
+def _title(report: Report) -> str:
     failures = failure_count(report)
     if is_requeued(report) and report.outcome != "succeeded":
         return "Back in the scheduler's queue"
     if report.outcome == "succeeded":
-        return "Finished" + (f" after recovering from {counted(failures, 'failure')}" if failures else "")
+        return "Finished" + (f" after recovering from {plural(failures, 'failure')}" if failures else "")
     if report.verdict.cause != "none":
-        return blame(report.verdict)
+        return headline(report.verdict)
     if report.outcome == "running":
-        return "Still running" + (f", after {counted(failures, 'failure')}" if failures else "")
+        return "Still running" + (f", after {plural(failures, 'failure')}" if failures else "")
     return "No failure found"
 
 
@@ -167,8 +168,7 @@ def _frames(frames: list[Frame]) -> list[tuple[Frame | None, bool]]:
     """Each frame and whether it is the user's own; None stands for the middle of a very deep stack."""
     half = _MOST_FRAMES // 2
     kept = [*frames] if len(frames) <= _MOST_FRAMES else [*frames[:half], None, *frames[-half:]]
-    libraries = ("site-packages", "dist-packages", "/lib/python", "<frozen", "/rankwatch/probe/")
-    return [(frame, frame is not None and not any(part in frame.file for part in libraries)) for frame in kept]
+    return [(frame, frame is not None and is_users(frame)) for frame in kept]
 
 
 def _utc(t: float) -> str:

@@ -13,8 +13,7 @@ from rankwatch.feature import Feature, Job
 from rankwatch.model import SCHEMA, Json
 from rankwatch.report.attempts import failed_attempts, is_requeued
 from rankwatch.report.liveness import own_identity
-from rankwatch.report.node_files import run_folder_of
-from rankwatch.report.run_folder import HEARTBEAT, SERIES_FILE, STATUS_FILE, read_json
+from rankwatch.report.run_folder import HEARTBEAT, SERIES_FILE, STATUS_FILE, read_json, run_folder_of
 from rankwatch.report.series import Checkpoint, Point, Series
 from rankwatch.watch.state import Event, Process
 

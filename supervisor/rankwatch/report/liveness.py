@@ -14,7 +14,7 @@ from rankwatch.model import Json
 from rankwatch.probe import tree
 from rankwatch.report.run_folder import JOURNAL, STATUS_FILE, read_json
 
-PATIENCE = 8.0  # how long another host waits to see that happen
+PATIENCE = 8.0  # how long another host waits for a heartbeat
 
 _FRESH = 10.0
 _LARGEST_SKEW = 2 * 86400.0

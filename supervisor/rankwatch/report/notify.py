@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 from rankwatch.feature import Feature, Job
 from rankwatch.model import SCHEMA, Attempt, Json, Report, Verdict
 from rankwatch.redaction import Redactor
-from rankwatch.report.attempts import blame, counted, failed_attempts, failure_count, has_failed, is_requeued
-from rankwatch.text import duration, printable, shorten
+from rankwatch.report.attempts import failed_attempts, failure_count, has_failed, is_requeued
+from rankwatch.report.terminal import headline
+from rankwatch.text import duration, plural, printable, shorten
 from rankwatch.watch.state import Event
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def failure_message(report: Report, attempt: Attempt) -> Json:
     verdict = attempt.verdict
     decision = attempt.reason[:1].upper() + attempt.reason[1:] or _NEXT.get(attempt.action, "")
     lines = [verdict.summary, f"At {verdict.frame}" if verdict.frame else "", decision, *verdict.advice[:2]]
-    title = f"attempt {attempt.number} failed: {blame(verdict)}"
+    title = f"attempt {attempt.number} failed: {headline(verdict)}"
     return _message("failure", report, verdict, attempt.number, attempt.action, title, lines)
 
 
@@ -109,7 +110,7 @@ def recovery_message(report: Report, failed: Attempt, checkpoint: str | None, no
     source = f"from {checkpoint}" if checkpoint else "without a checkpoint"
     delay = f", {duration(max(0.0, now - failed.ended))} after attempt {failed.number} ended" if failed.ended else ""
     lines = [f"Attempt {failed.number + 1} is training {source}{delay}."]
-    title = f"recovered from {blame(failed.verdict)}"
+    title = f"recovered from {headline(failed.verdict)}"
     message = _message("recovery", report, failed.verdict, failed.number + 1, "none", title, lines)
     return {**message, "resumed_from": checkpoint}
 
@@ -117,10 +118,10 @@ def recovery_message(report: Report, failed: Attempt, checkpoint: str | None, no
 def finish_message(report: Report) -> Json:
     verdict, failures = report.verdict, failure_count(report)
     if report.outcome == "succeeded":
-        title = "finished" + (f" after recovering from {counted(failures, 'failure')}" if failures else "")
+        title = "finished" + (f" after recovering from {plural(failures, 'failure')}" if failures else "")
         lines = []
     else:
-        title = f"{'ended' if report.outcome == 'unknown' else report.outcome}: {blame(verdict)}"
+        title = f"{'ended' if report.outcome == 'unknown' else report.outcome}: {headline(verdict)}"
         lines = [verdict.summary]
     lines += [f"{finding.kind}: {finding.summary}" for finding in report.findings[-3:]]
     number = report.attempts[-1].number if report.attempts else 1

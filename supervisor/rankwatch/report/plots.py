@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Callable
 
 from rankwatch.model import Report
-from rankwatch.report.attempts import blame, counted, failed_attempts, has_failed
+from rankwatch.report.attempts import failed_attempts, has_failed
 from rankwatch.report.series import Point, Series
-from rankwatch.text import duration, name_ranks, size
+from rankwatch.report.terminal import headline
+from rankwatch.text import duration, name_ranks, plural, size
 
 WIDTH, HEIGHT = 1000, 200  # of each SVG's viewBox
 MOST_LINES = 8
@@ -81,7 +82,7 @@ def draw_timeline(report: Report, nodes: Sequence[Series]) -> Timeline | None:
         return None
     axis = _Axis(min(times), max(times) - min(times))
     plots = (_progress(report, nodes, axis), _utilization(nodes, axis), _memory(nodes, axis))
-    faults = [(attempt.ended, blame(attempt.verdict)) for attempt in failed_attempts(report) if attempt.ended]
+    faults = [(attempt.ended, headline(attempt.verdict)) for attempt in failed_attempts(report) if attempt.ended]
     saves = {(saved.path, saved.step): saved.t for node in nodes for saved in node.checkpoints}
     return Timeline(
         ticks=_time_ticks(axis.span),
@@ -105,7 +106,7 @@ def _attempt_bars(report: Report, axis: _Axis) -> list[Mark]:
                 bars[-1] = Mark(bars[-1].share, f"Attempts {first}-{attempt.number}", right - bars[-1].share, style)
             else:
                 first = attempt.number
-                ending = f": {blame(attempt.verdict)}" if attempt.verdict.cause != "none" else ""
+                ending = f": {headline(attempt.verdict)}" if attempt.verdict.cause != "none" else ""
                 bars.append(Mark(left, f"Attempt {attempt.number}{ending}", right - left, style, attempt.number))
     return bars
 
@@ -208,7 +209,7 @@ def _strokes(
     band = "".join(_path([*outline], axis, top) + "Z" for outline in outlines)
     singled_out = [name for name in of_interest if name in curves][:_MOST_SINGLED_OUT]
     return [
-        Stroke(f"range of {counted(len(curves), noun)}", "band", band),
+        Stroke(f"range of {plural(len(curves), noun)}", "band", band),
         Stroke("median", "line0", _path(across(statistics.median), axis, top)),
         *(Stroke(name, f"line{i}", _path(curves[name], axis, top)) for i, name in enumerate(singled_out, 1)),
     ]

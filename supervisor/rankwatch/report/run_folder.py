@@ -45,6 +45,20 @@ def is_run_folder(path: str | os.PathLike[str]) -> bool:
     return {"schema", "outcome", "attempts"} <= read_json(folder / REPORT).keys()
 
 
+def node_folders(run_dir: Path) -> list[Path]:
+    """The first node writes in the run folder itself, and each other node in `nodes/NAME`."""
+    try:
+        return [run_dir, *sorted(folder for folder in (run_dir / NODES).iterdir() if folder.is_dir())]
+    except OSError:
+        return [run_dir]
+
+
+def run_folder_of(node_folder: Path) -> Path:
+    folder = node_folder.absolute()
+    is_other_node = folder.parent.name == NODES and (folder.parent.parent / JOURNAL).exists()
+    return folder.parent.parent if is_other_node else folder
+
+
 def newest_run() -> Path:
     from rankwatch.settings import load_settings
 
@@ -101,7 +115,7 @@ def load_report(path: str | os.PathLike[str]) -> Report:
     folder = Path(path)
     report = _load_one(folder)
     others = []
-    for node in sorted(folder.glob(f"{NODES}/*")):
+    for node in node_folders(folder)[1:]:
         with contextlib.suppress(RankwatchError):
             others += [_load_one(node)] if is_run_folder(node) else []
     if not others:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import time
 from pathlib import Path
+from typing import Any
 
 from rankwatch.model import SCHEMA, Json
 from rankwatch.report.liveness import PATIENCE, supervisor_states
-from rankwatch.report.node_files import node_folders
-from rankwatch.report.run_folder import REPORT, STATUS_FILE, read_json
+from rankwatch.report.run_folder import REPORT, STATUS_FILE, node_folders, read_json
 
 _NUMBER = (int, float)
+_INTEGERS = list[int]
 # The fields that are read from a status file, and their types. Anything else in their place counts as unknown.
 _JOB = {
     **dict.fromkeys(("host", "state", "outcome", "resumed_from"), str),
@@ -25,12 +26,12 @@ _RANK = {
     **dict.fromkeys(("rank", "pid", "step"), int),
     **dict.fromkeys(("steps_per_s", "since_progress_s", "memory"), _NUMBER),
     **dict.fromkeys(("doing", "detail"), str),
-    "gpus": list,
+    "gpus": _INTEGERS,
 }
 _GPU = {"index": int, "name": str, **dict.fromkeys(("utilization", "memory_used", "memory_total", "power_w"), _NUMBER)}
 _CHECKPOINT = {"path": str, "step": int, "t": _NUMBER}
-_FAILURE = {"attempt": int, "t": _NUMBER, "cause": str, "ranks": list, "summary": str}
-_FINDING = {"kind": str, "ranks": list, "summary": str}
+_FAILURE = {"attempt": int, "t": _NUMBER, "cause": str, "ranks": _INTEGERS, "summary": str}
+_FINDING = {"kind": str, "ranks": _INTEGERS, "summary": str}
 
 
 def read_status(run_dir: Path, patience: float = PATIENCE) -> Json:
@@ -68,10 +69,13 @@ def read_status(run_dir: Path, patience: float = PATIENCE) -> Json:
 
 def _typed(record: object, types: Json) -> Json:
     fields = record if isinstance(record, dict) else {}
-    typed = {name: fields.get(name) if isinstance(fields.get(name), kind) else None for name, kind in types.items()}
-    if types.get("summary") and "ranks" in typed:
-        typed["ranks"] = [rank for rank in typed["ranks"] or () if isinstance(rank, int)]
-    return typed
+    return {name: _checked(fields.get(name), kind) for name, kind in types.items()}
+
+
+def _checked(value: Any, kind: Any) -> Any:
+    if kind is _INTEGERS:
+        return [entry for entry in _checked(value, list) or () if isinstance(entry, int)]
+    return value if isinstance(value, kind) else None
 
 
 def _left_behind(node: Json, first: Json) -> bool:
@@ -123,7 +127,6 @@ def _ranks(node: Json, start_step: int) -> list[Json]:
         # Only the node that saved a checkpoint knows how many steps it holds.
         rank["step"] = (rank["step"] or 0) - (node["start_step"] or 0) + max(start_step, node["start_step"] or 0)
         rank["host"] = node["host"]
-        rank["gpus"] = [index for index in rank["gpus"] or () if isinstance(index, int)]
     return ranks
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Callable
 
 from rankwatch.model import Json
-from rankwatch.report.attempts import counted
-from rankwatch.text import duration, name_ranks, number_ranges, printable, size
+from rankwatch.text import duration, number_ranges, on_ranks, plural, printable, size
 
 MOST_ROWS = 16
 _MOST_FINDINGS = 5
@@ -77,10 +76,9 @@ def _job_lines(status: Json, width: int) -> list[Line]:
     if status["resumed_from"]:
         lines.append((f"{'Resumed':{_LABEL}}from {_fit(status['resumed_from'], width - _LABEL - 5, True)}", ""))
     if failure := status["last_failure"]:
-        ranks = f" on {name_ranks(failure['ranks'])}" if failure["ranks"] else ""
         total = sum(status["failures"].values())
         last = f"the last of {total:,}: " if total > 1 else ""
-        lines += _field("Failure", f"{last}{failure['cause']}{ranks} {when(failure)}", width)
+        lines += _field("Failure", f"{last}{failure['cause']}{on_ranks(failure['ranks'])} {when(failure)}", width)
         lines += _field("", failure["summary"] or "", width)
     return lines + _node_lines(status, width)
 
@@ -88,7 +86,7 @@ def _job_lines(status: Json, width: int) -> list[Line]:
 def _node_lines(status: Json, width: int) -> list[Line]:
     nodes, lines = status["nodes"], []
     if len(nodes) > 1:
-        lines += _field("Nodes", f"{len(nodes)}, with {counted(len(status['ranks']), 'rank')}", width)
+        lines += _field("Nodes", f"{len(nodes)}, with {plural(len(status['ranks']), 'rank')}", width)
         for state in ("dead", "suspended"):
             hosts = [str(node["host"]) for node in nodes if node["supervisor"] == state]
             if hosts and status["state"] != state:
@@ -138,7 +136,7 @@ def _rank_table(status: Json, width: int) -> list[Line]:
             word, _, detail = doing.partition(": ")
             lines += [(text + word, style), *([("  " + detail, style)] if detail else [])]
     if hidden := [rank["rank"] for group in groups[MOST_ROWS:] for rank in group]:
-        lines.append((f"and {counted(len(hidden), 'more rank')}; --json has them all", _DIM))
+        lines.append((f"and {plural(len(hidden), 'more rank')}; --json has them all", _DIM))
     return lines
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from rankwatch.model import Attempt, Finding, Frame, Report, StackGroup, Verdict
-from rankwatch.text import duration, name_ranks, plural, printable, shorten
+from rankwatch.model import Attempt, Finding, Frame, Json, Report, StackGroup, Verdict
+from rankwatch.text import duration, name_ranks, on_ranks, plural, printable, shorten
 
 # So that a verdict fits one screen; the JSON and the HTML page have everything.
 _MOST_EVIDENCE = 4
@@ -18,9 +18,8 @@ _LONGEST_LINE = 400
 
 def headline(verdict: Verdict) -> str:
     """`segfault on rank 1 (node1)`"""
-    where = f" on {name_ranks(verdict.ranks)}" if verdict.ranks else ""
     hosts = ", ".join(verdict.hosts[:3]) + (", ..." if len(verdict.hosts) > 3 else "")
-    return f"{verdict.cause}{where}" + (f" ({hosts})" if hosts else "")
+    return verdict.cause + on_ranks(verdict.ranks) + (f" ({hosts})" if hosts else "")
 
 
 def render_attempt(attempt: Attempt, notes: list[str] | None = None, numbered: bool = True) -> str:
@@ -46,9 +45,8 @@ def render_attempt(attempt: Attempt, notes: list[str] | None = None, numbered: b
 
 
 def render_finding(finding: Finding) -> str:
-    where = f" on {name_ranks(finding.ranks)}" if finding.ranks else ""
     summary = finding.summary.split("\n")
-    lines = [f"rankwatch: warning: {finding.kind}{where}: {summary[0]}"]
+    lines = [f"rankwatch: warning: {finding.kind}{on_ranks(finding.ranks)}: {summary[0]}"]
     return _join(lines + [f"  {line}" for line in (*summary[1:], *finding.advice)])
 
 
@@ -60,10 +58,6 @@ def render_success(report: Report) -> str:
 
 
 def render_report(report: Report) -> str:
-    failed = report.verdict.cause != "none"
-    last = report.attempts[-1] if report.attempts else None
-    ends_job = last is not None and failed and last.verdict.summary == report.verdict.summary
-    earlier = report.attempts[:-1] if ends_job else report.attempts
     blocks = []
     if len(report.attempts) > 1:
         hidden = len(report.attempts) - _MOST_LISTED
@@ -71,22 +65,27 @@ def render_report(report: Report) -> str:
         blocks.append(_join(["rankwatch: attempts", *rows, *map(_attempt_row, report.attempts[-_MOST_LISTED:])]))
     blocks += [render_finding(finding) for finding in report.findings[-_MOST_LISTED:]]
     if report.skipped_samples:
-        rows = [
-            f"  sample {sample.get('index')}{' (' + sample['path'] + ')' if sample.get('path') else ''}: "
-            f"{sample.get('error')}"
-            for sample in report.skipped_samples[:_MOST_LISTED]
-        ]
+        rows = [_sample_row(sample) for sample in report.skipped_samples[:_MOST_LISTED]]
         blocks.append(_join([f"rankwatch: samples skipped: {len(report.skipped_samples)}", *rows]))
-    if not failed:
-        blocks += [render_attempt(attempt) for attempt in earlier if attempt.verdict.cause != "none"][-3:]
-        recovered = report.outcome == "succeeded"
-        blocks.append(render_success(report) if recovered else _join([f"rankwatch: {report.verdict.summary}"]))
-    elif ends_job and last is not None:
-        numbered = len(report.attempts) > 1 or last.started is not None
-        blocks.append(render_attempt(replace(last, verdict=report.verdict), numbered=numbered))
-    else:
-        blocks.append(render_attempt(Attempt(report.verdict), numbered=False))
-    return "\n".join(blocks)
+    return "\n".join([*blocks, *_ending(report)])
+
+
+def _ending(report: Report) -> list[str]:
+    verdict, attempts = report.verdict, report.attempts
+    if verdict.cause == "none":
+        survived = [render_attempt(attempt) for attempt in attempts if attempt.verdict.cause != "none"][-3:]
+        if report.outcome == "succeeded":
+            return [*survived, render_success(report)]
+        return [*survived, _join([f"rankwatch: {verdict.summary}", *(f"  {line}" for line in verdict.advice)])]
+    if attempts and attempts[-1].verdict.summary == verdict.summary:
+        numbered = len(attempts) > 1 or attempts[-1].started is not None
+        return [render_attempt(replace(attempts[-1], verdict=verdict), numbered=numbered)]
+    return [render_attempt(Attempt(verdict), numbered=False)]
+
+
+def _sample_row(sample: Json) -> str:
+    path = f" ({sample['path']})" if sample.get("path") else ""
+    return f"  sample {sample.get('index')}{path}: {sample.get('error')}"
 
 
 def _attempt_row(attempt: Attempt) -> str:

@@ -35,12 +35,13 @@ _TRACKER = re.compile(r"-packages/(?:wandb|mlflow|tensorboardX?|comet_ml|neptune
 _ENTRY_FUNCTIONS = ("<module>", "", "_run_module_as_main", "_wrap")
 
 
+def is_users(frame: Frame) -> bool:
+    return not _NOT_THE_USERS.search(frame.file.replace("\\", "/"))
+
+
 def user_frame(frames: Sequence[Frame]) -> Frame | None:
     """The deepest frame in the user's own code, of frames listed outermost first."""
-    for frame in reversed(frames):
-        if not _NOT_THE_USERS.search(frame.file.replace("\\", "/")):
-            return frame
-    return None
+    return next(filter(is_users, reversed(frames)), None)
 
 
 def traits_of(frames: Sequence[Frame]) -> frozenset[str]:
