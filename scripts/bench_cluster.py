@@ -103,7 +103,8 @@ class Node:
         if now - self._digested_at >= digests.INTERVAL:
             self._digested_at = now
             history = {"first": 1, "order": "aab" * 100, "kinds": [["all_reduce", "Float[9]"], ["broadcast", ""]]}
-            member.tell("digest", {"round": number, "rank": self.ranks[0], "histories": {"0": history}, "loading": 0.0})
+            shares = {"loading": 0.0, "waiting": 0.1}
+            member.tell("digest", {"round": number, "rank": self.ranks[0], "histories": {"0": history}, **shares})
 
 
 class Guest(Node):

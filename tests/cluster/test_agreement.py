@@ -144,12 +144,37 @@ def test_without_checkpoints_all_begin_again():
 
 def test_a_node_that_always_waits_for_data_is_a_straggler():
     def node(number, *shares):
-        return f"n{number}", [number], [{"loading": share} for share in shares]
+        return f"n{number}", [number], [{"loading": share, "waiting": None} for share in shares]
 
     quick = [node(0, 0.02, 0.05, 0.0), node(1, 0.0, 0.0, 0.1)]
-    assert digests.slow_loading([*quick, node(2, 0.5, 0.6, 0.4)]).ranks == [2]
-    assert digests.slow_loading([*quick, node(2, 0.5, 0.0, 0.9)]) is None
-    assert digests.slow_loading([node(0, 0.5, 0.5, 0.5), node(1, 0.6, 0.6, 0.6)]) is None
+    assert digests.slow_node([*quick, node(2, 0.5, 0.6, 0.4)]).ranks == [2]
+    assert digests.slow_node([*quick, node(2, 0.5, 0.0, 0.9)]) is None
+    assert digests.slow_node([node(0, 0.5, 0.5, 0.5), node(1, 0.6, 0.6, 0.6)]) is None
+
+
+def test_a_node_that_does_not_wait_while_the_others_do_is_slow_in_compute():
+    def node(number, *shares, loading=0.0):
+        return f"n{number}", [number], [{"loading": loading, "waiting": share} for share in shares]
+
+    waiting = [node(0, 0.6, 0.5, 0.7), node(1, 0.6, 0.7, 0.5)]
+    finding = digests.slow_node([*waiting, node(2, 0.1, 0.1, 0.1)])
+    assert finding.summary == "n2 (rank 2) keeps the other nodes waiting for about 50% of the time, in compute."
+    assert "data loading" in digests.slow_node([*waiting, node(2, 0.1, 0.1, 0.1, loading=0.5)]).summary
+    assert digests.slow_node([*waiting, node(2, 0.0, 0.0, 0.6)]) is None
+    assert digests.slow_node([*waiting, node(2, 0.4, 0.4, 0.4)]) is None
+    assert digests.slow_node([*waiting, node(2, 0.1, None, 0.1)]) is None
+
+
+def test_a_digest_has_the_share_of_time_spent_waiting_and_leaves_out_a_pause():
+    rank, views = Process(1, "rank", 0, "", 0.0), [{"rank": 0, "groups": {}}]
+    digester = digests.Digester(0)
+
+    def second(now, steps, blocked):
+        rank.steps, rank.pulse = steps, {"at": now, "counted_at": now, "groups": {"g": now}, "blocked": blocked}
+        return digester.take({0: rank}, views, now)
+
+    assert [second(now, now, now % 3 == 0) for now in range(1, 31)][-1]["waiting"] == 0.333
+    assert [second(now, 30, True) for now in range(31, 61)][-1]["waiting"] is None
 
 
 def test_a_digest_has_the_share_of_time_spent_loading_since_the_last():

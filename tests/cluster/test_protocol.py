@@ -188,7 +188,8 @@ def test_views_are_posted_only_during_a_stall_or_after_histories_that_differ():
         assert "views" not in room.board
         for rank, order in ((1, "aa" + last), (0, "aaa")):
             history = {"first": 1, "order": order, "kinds": [["all_reduce", ""], ["broadcast", ""]]}
-            room.members[rank].tell("digest", {"round": 1, "rank": rank, "histories": {"g": history}, "loading": None})
+            digest = {"round": 1, "rank": rank, "histories": {"g": history}, "loading": None, "waiting": None}
+            room.members[rank].tell("digest", digest)
             room.pass_time(0.5)
     assert (unpack_views(room.board["views"]), room.board["views"]["stacks"]) == (views, [STACK])
 

@@ -107,7 +107,7 @@ class Chair:
         seats = [seat for seat in self.seats.values() if seat.digests and seat.digests[-1]["round"] == number]
         if digests.histories_differ([digest for seat in seats for digest in seat.digests[-1:]]):
             self._looks_until = now + _CLOSER_LOOK
-        self.straggler = digests.slow_loading([(s.state["host"], s.state["ranks"], s.digests) for s in seats])
+        self.straggler = digests.slow_node([(s.state["host"], s.state["ranks"], s.digests) for s in seats])
 
     def _admit(self, letter: Json, now: float) -> Seat | None:
         if letter["kind"] != "state" or letter["farewell"] or letter["member"] in self._dropped:

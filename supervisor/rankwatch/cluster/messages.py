@@ -129,6 +129,7 @@ _LETTERS: dict[str, Any] = {
         "rank": int,
         "histories": MapOf({"first": int, "order": str, "kinds": [(str, str)]}),
         "loading": Maybe(float),
+        "waiting": Maybe(float),
     },
     "news": {
         "findings": [{"kind": str, "ranks": [int], "summary": str, "advice": [str]}],

@@ -3,15 +3,46 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Mapping
 
 from rankwatch.diagnose import stragglers
 from rankwatch.diagnose.stragglers import Reading, Sample
 from rankwatch.feature import Feature, Job
+from rankwatch.watch.state import Process
 
 _FRESH = 1.0
 _MOST_SAMPLES_OF_A_STEP = 5  # a long pause on one rank, such as an evaluation, is not straggling
 _JUDGE_EVERY = 5
 _UPDATE_EVERY = 600.0  # seconds; each update goes to the journal
+
+
+class TrainingSampler:
+    def __init__(self) -> None:
+        self._steps = 0
+        self._samples_of_step = 0
+
+    def read(self, ranks: Mapping[int, Process], now: float) -> dict[int, Reading]:
+        """Empty unless every rank is training and has just been heard from."""
+        if not ranks or not all(_is_training(process, now) for process in ranks.values()):
+            return {}
+        steps = min(process.steps for process in ranks.values())
+        self._samples_of_step = self._samples_of_step + 1 if steps == self._steps else 1
+        self._steps = steps
+        if self._samples_of_step > _MOST_SAMPLES_OF_A_STEP:
+            return {}
+        return {rank: _reading(process) for rank, process in ranks.items()}
+
+
+def _is_training(process: Process, now: float) -> bool:
+    pulse = process.pulse
+    in_a_group = pulse.get("groups") and "blocked" in pulse
+    return bool(process.steps and in_a_group and not pulse.get("saving") and now - pulse["at"] <= _FRESH)
+
+
+def _reading(process: Process) -> Reading:
+    pulse = process.pulse
+    waited = (pulse.get("data") or {}).get("waited", 0.0)
+    return Reading(pulse["counted_at"], process.steps, pulse["groups"], waited, pulse["blocked"])
 
 
 class StragglerWatch(Feature):
@@ -23,17 +54,11 @@ class StragglerWatch(Feature):
         self._samples: deque[Sample] = deque(maxlen=stragglers.WINDOW)
         self._taken = 0
         self._quiet_until = 0.0
-        self._steps = 0
-        self._samples_of_step = 0
+        self._sampler = TrainingSampler()
 
     def tick(self, now: float) -> None:
-        readings = self._readings(now)
+        readings = self._sampler.read(self.job.attempt.ranks, now)
         if len(readings) < 2:
-            return
-        steps = min(reading.steps for reading in readings.values())
-        self._samples_of_step = self._samples_of_step + 1 if steps == self._steps else 1
-        self._steps = steps
-        if self._samples_of_step > _MOST_SAMPLES_OF_A_STEP:
             return
         if self._samples and self._samples[-1].readings.keys() != readings.keys():
             self._samples.clear()
@@ -43,21 +68,6 @@ class StragglerWatch(Feature):
         if due and (finding := stragglers.find_straggler(list(self._samples))):
             self.job.warn(finding, str(finding.ranks[0]))
             self._quiet_until = now + _UPDATE_EVERY
-
-    def _readings(self, now: float) -> dict[int, Reading]:
-        """Empty unless every rank is training and has just been heard from."""
-        readings = {}
-        for rank, process in self.job.attempt.ranks.items():
-            pulse = process.pulse
-            if (
-                not (process.steps and pulse.get("groups") and "blocked" in pulse)
-                or pulse.get("saving")
-                or now - pulse["at"] > _FRESH
-            ):
-                return {}
-            waited = (pulse.get("data") or {}).get("waited", 0.0)
-            readings[rank] = Reading(pulse["counted_at"], process.steps, pulse["groups"], waited, pulse["blocked"])
-        return readings
 
     def _step_seconds(self, readings: dict[int, Reading]) -> float:
         if not self._samples:
