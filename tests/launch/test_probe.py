@@ -100,6 +100,34 @@ print(len(graphs))
     assert run(tmp_path, "python", "job.py").stdout == run(tmp_path, "job.py", program=["python"], name="plain").stdout
 
 
+@pytest.mark.slow
+def test_a_compiled_function_that_saves_and_loads_gets_no_more_graphs_or_warnings(tmp_path):
+    (tmp_path / "job.py").write_text(
+        """
+import os, torch
+graphs = []
+
+@torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+def step(x):
+    torch.save(x.sin(), "x.tmp")
+    os.replace("x.tmp", "x.pt")
+    with open("log", "a") as log:
+        log.write("saved")
+    x = torch.load("x.pt").cos()
+    os.remove("x.pt")
+    return x
+
+for _ in range(12):
+    step(torch.ones(2))
+print(len(graphs))
+"""
+    )
+    plain, watched = run(tmp_path, "job.py", program=["python"], name="plain"), run(tmp_path, "python", "job.py")
+    assert (watched.status, watched.stdout) == (0, plain.stdout)
+    assert watched.stderr.count("Warning") == plain.stderr.count("Warning")
+    assert "rankwatch_probe" not in watched.stderr and "/probe/" not in watched.stderr
+
+
 def test_a_ranks_helper_does_not_take_its_place(tmp_path):
     script = """
 import subprocess, sys, rankwatch

@@ -7,7 +7,7 @@ import io
 import os
 import sys
 
-from . import hooks, loads, protect, saves, state
+from . import dynamo, hooks, loads, protect, saves, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ class _StandIn:
 
 
 class _Open(_StandIn):
+    @dynamo.untraced
     def __call__(self, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
         save = None
         if not self._finalizing() and state.role != "worker" and isinstance(mode, str):
@@ -52,6 +53,7 @@ class _Open(_StandIn):
 
 
 class _Remove(_StandIn):
+    @dynamo.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._finalizing() and args and kwargs.get("dir_fd") is None:
             hooks.attempt(_before_removal, args[0])
@@ -65,6 +67,7 @@ class _Remove(_StandIn):
 class _Rename(_StandIn):
     """Also `os.link`, after which both names exist."""
 
+    @dynamo.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         watched = not self._finalizing() and len(args) == 2 and not any(kwargs.values())
         is_link = self.__name__ == "link"
@@ -115,6 +118,7 @@ def _watch_shutil(shutil: ModuleType) -> None:
     def watched_rmtree(original: Callable[..., Any]) -> Callable[..., Any]:
         attempt, before = hooks.attempt, _before_removal
 
+        @dynamo.untraced
         def rmtree(path: Any, *args: Any, **kwargs: Any) -> Any:
             if kwargs.get("dir_fd") is None:
                 attempt(before, path)

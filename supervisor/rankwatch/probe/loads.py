@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 
-from . import commands, hooks, keep, link, state
+from . import commands, dynamo, hooks, keep, link, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ def watch(owner: Any, name: str, source_of: Callable[..., Any]) -> None:
             _report_load(path_of(source_of(*args, **kwargs)), error)
 
     def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        @dynamo.untraced
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             try:
                 result = original(*args, **kwargs)

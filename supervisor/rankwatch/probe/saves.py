@@ -9,7 +9,7 @@ import time
 import weakref
 from collections import deque
 
-from . import hooks, keep, link, loads, protect, state
+from . import dynamo, hooks, keep, link, loads, protect, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -113,6 +113,7 @@ def watch(owner: Any, name: str, describe: Callable[..., dict[str, Any] | None])
         return Save(**facts) if facts and facts["path"] else None
 
     def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+        @dynamo.untraced
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             save = hooks.attempt(begin, args, kwargs)
             try:

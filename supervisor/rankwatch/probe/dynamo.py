@@ -1,0 +1,31 @@
+"""Keep torch.compile out of our wrappers of file calls, where it would compile the probe and warn about it.
+
+The calls themselves break the graph, so nothing is lost. Both marks are private to torch, and optional.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from . import hooks
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType, ModuleType
+    from typing import Any, Callable, TypeVar
+
+    Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """Unlike `torch.compiler.disable`, this imports nothing and adds no frame to a traceback."""
+    vars(function)["_torchdynamo_disable"] = True  # not inlined into a compiled caller
+    hooks.when_imported("torch._dynamo.eval_frame", lambda module: _skip_with_callees(module, function.__code__))
+    return function
+
+
+def _skip_with_callees(eval_frame: ModuleType, code: CodeType) -> None:
+    types = sys.modules.get("torch._dynamo.types")
+    if types and hasattr(types, "FrameExecStrategy") and hasattr(eval_frame, "set_code_exec_strategy"):
+        skip = types.FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(code, types.FrameExecStrategy(skip, skip))
