@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -68,6 +69,14 @@ def task_of(command: Command) -> Task | None:
         return None
     job = f"{slurm.job_id}.{slurm.restart_count}.{slurm.step_id}"
     return Task(slurm.task_index, slurm.tasks, slurm.nodes[0], slurm.port + 1, slurm.local_index == 0, job)
+
+
+def tasks_on_node(command: Command) -> tuple[int, bool]:
+    """How many of srun's tasks share this node (1 under a launcher), and whether this one speaks for them."""
+    task, slurm = task_of(command), slurm_of(command)
+    if task is None or slurm is None:
+        return 1, True
+    return math.ceil(task.count / len(slurm.nodes)), task.leads_node
 
 
 def place(command: Command, settings: Settings) -> Placement:

@@ -244,11 +244,7 @@ class Team(Feature):
 
     def _report(self, verdict: Verdict) -> Json:
         attempt, now = self.job.attempt, time.monotonic()
-        finished = [
-            number
-            for number, rank in attempt.ranks.items()
-            if rank.exception is None and not rank.status and (rank.status == 0 or rank.exiting) and not rank.signals
-        ]
+        finished = [number for number, rank in attempt.ranks.items() if rank.finished and not rank.signals]
         operations = [event for event in attempt.events("operations_sample") if event["rank"] is not None]
         return {
             "verdict": verdict.to_json(),

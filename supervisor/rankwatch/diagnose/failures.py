@@ -150,8 +150,7 @@ def _left_early(attempt: AttemptState, fault: Fault, echo: Verdict) -> Verdict |
     left = [
         number
         for number, rank in attempt.ranks.items()
-        if rank.exception is None and not rank.status and (rank.status == 0 or rank.exiting)
-        if not any(sent < fault.at for sent in rank.signals.values())
+        if rank.finished and not any(sent < fault.at for sent in rank.signals.values())
     ]
     if not left:
         return None

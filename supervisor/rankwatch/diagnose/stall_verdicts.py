@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rankwatch.diagnose.collectives import Mismatch, Wait, WaitGraph
 from rankwatch.diagnose.stall_stacks import is_leaving, own_frame, place
-from rankwatch.diagnose.stall_views import RankView, Rows
+from rankwatch.diagnose.stall_views import RECENT, RankView, Rows
 from rankwatch.model import Evidence, StackGroup, Verdict, frames_from_rows
 from rankwatch.text import duration, name_ranks
 
@@ -246,7 +246,7 @@ def rendezvous(graph: WaitGraph) -> str:
         return f"{text} All ranks are there, so they cannot reach that address or each other."
     text += f" {_agree(sorted(wait.late), 'has', 'have')} not been seen there."
     for view in [graph.views[rank] for rank in graph.roots[:1]]:
-        text += f" Rank {view.rank} is {doing(view, view.idle < 3)}."
+        text += f" Rank {view.rank} is {doing(view, view.idle < RECENT)}."
     return text
 
 
@@ -263,7 +263,7 @@ def whereabouts(graph: WaitGraph) -> list[str]:
     alike: dict[str, list[int]] = defaultdict(list)
     for rank, view in graph.views.items():
         wait = graph.blocked.get(rank)
-        alike[f"waiting in {wait.name}{_at(view.stack)}" if wait else doing(view, view.idle < 3)].append(rank)
+        alike[f"waiting in {wait.name}{_at(view.stack)}" if wait else doing(view, view.idle < RECENT)].append(rank)
     rarest = sorted(alike.items(), key=lambda entry: len(entry[1]))
     return [f"{name_ranks(ranks)}: {what}" for what, ranks in rarest[:_MOST_LINES]]
 

@@ -11,6 +11,8 @@ from rankwatch.model import Json
 
 Rows = list[list[Any]]  # [file, line, function, code], outermost first
 
+RECENT = 3.0  # seconds; a rank that showed work this recently is working
+
 
 @dataclass
 class RankView:

@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from rankwatch.diagnose import stall_verdicts as words
 from rankwatch.diagnose.collectives import Wait, WaitGraph, deadlock, past_mismatch, recorded_mismatch, wait_graph
 from rankwatch.diagnose.stall_stacks import is_importing, is_leaving, place
-from rankwatch.diagnose.stall_views import RankView
+from rankwatch.diagnose.stall_views import RECENT, RankView
 from rankwatch.model import Finding, Verdict
 from rankwatch.settings import Settings
 from rankwatch.text import duration, name_ranks
 
 SETTLED = 4.0  # seconds for which something that cannot end by itself must have been so
-RECENT = 3.0  # a rank that showed work this recently is working
 _LONGEST_BREATHER = 60.0  # past the script's deadline, a rank that has been working may idle this long
 _RETURN_FACTOR = 4
 _NOTICE_AFTER = 30.0

@@ -17,6 +17,7 @@ from rankwatch.probe.warm.recipe import differences, differing_variable
 from rankwatch.recover.plan import Plan
 from rankwatch.text import size
 from rankwatch.watch.cgroups import MemoryScope
+from rankwatch.watch.memory_shares import resident_size
 from rankwatch.watch.state import Event
 
 if TYPE_CHECKING:
@@ -166,7 +167,8 @@ class Spares(Feature):
         if self.job.memory.get("short_of_memory"):
             return "the job has run out of memory before"
         status = self._memory.status()
-        needed = sum(min(_resident(pid), _LARGEST_IMPORTS) for pid in {*self._ranks(), attempt.root_pid or 0})
+        sizes = (resident_size(pid) or 0 for pid in {*self._ranks(), attempt.root_pid or 0})
+        needed = sum(min(own, _LARGEST_IMPORTS) for own in sizes)
         if not has_room(status.available, status.limit, needed):
             return f"a spare needs about {size(needed)}, too much of the {size(status.available)} of memory left"
         return None
@@ -212,8 +214,3 @@ class Spares(Feature):
             for pid in {spare.pid, *tree.descendants(spare.pid), *filter(tree.is_running, spare.ready)}:
                 tree.send(pid, signal.SIGKILL)
             self.job.emit("spare_dropped", reason=reason)
-
-
-def _resident(pid: int) -> int:
-    fields = tree.stat_fields(pid)
-    return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if fields else 0

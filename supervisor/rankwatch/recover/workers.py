@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from rankwatch.cluster.placement import tasks_on_node
 from rankwatch.diagnose.memory_growth import Growth, describe_growth
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Frame, Verdict
 from rankwatch.recover.plan import Plan
 from rankwatch.recover.worker_fit import Loaders, workers_that_fit
 from rankwatch.text import duration
-from rankwatch.watch.neighbours import tasks_on_node
 from rankwatch.watch.state import Event
 
 _FORECAST_HOLDS_FOR = 30.0

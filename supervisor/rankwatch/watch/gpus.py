@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 
+from rankwatch.cluster.placement import tasks_on_node
 from rankwatch.diagnose.gpu_faults import (
     SYMPTOMS,
     GpuFault,
@@ -16,7 +17,6 @@ from rankwatch.diagnose.gpu_placement import Placement, RankDevice, judge_placem
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Verdict
 from rankwatch.watch.gpu_sampler import GpuReading, GpuSampler
-from rankwatch.watch.neighbours import tasks_on_node
 from rankwatch.watch.nvml import NO_DRIVER
 
 # How long after the first step each finding waits. An idle GPU may yet be used, by an evaluation or a second model.

@@ -6,12 +6,12 @@ import signal
 import time
 from collections import deque
 
+from rankwatch.diagnose.lost_batches import lost_batch_verdict
 from rankwatch.diagnose.memory_growth import Growth, MemoryHistory, growth_finding
 from rankwatch.diagnose.resource_causes import OOM_KILL_SEEN_WITHIN, Measurements, refine_with_measurements
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Finding, Json, Verdict
 from rankwatch.watch.cgroups import MemoryScope
-from rankwatch.watch.lost_batches import lost_batch_verdict
 from rankwatch.watch.memory_sampler import MemorySampler, Target, shared_memory
 from rankwatch.watch.state import AttemptState, Event, Process
 

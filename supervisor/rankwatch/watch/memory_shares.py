@@ -49,11 +49,11 @@ class RankMeter:
 
     def measure(self, workers: Collection[int]) -> Json | None:
         """`own` includes the rank's other children, and the pages that its workers share. None once it has ended."""
-        resident = _resident(self.pid)
+        resident = resident_size(self.pid)
         if resident is None:
             return None
         usual = resident if self._usually_shared is None else self._usually_shared  # a fork shares all at first
-        sizes = [max(0, size - self._shared.get(pid, usual)) for pid in workers if (size := _resident(pid))]
+        sizes = [max(0, size - self._shared.get(pid, usual)) for pid in workers if (size := resident_size(pid))]
         return {
             "own": max(0, resident + self._correction),
             "workers": sum(sizes),
@@ -74,13 +74,13 @@ class RankMeter:
         if self._shared:
             self._usually_shared = sum(self._shared.values()) // len(self._shared)
         # Shares only add up if the same processes were there from the first reading to the last.
-        if self.pid in exact and all(_resident(pid) is not None for pid in exact):
+        if self.pid in exact and all(resident_size(pid) is not None for pid in exact):
             total = sum(reading.share for reading in exact.values())
             private = sum(reading.private for reading in measured.values())
             self._correction = total - private - exact[self.pid].resident
 
 
-def _resident(pid: int) -> int | None:
+def resident_size(pid: int) -> int | None:
     """psutil's figures do not tell mapped files, which the kernel can drop, from shared memory, which it cannot."""
     try:
         with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
@@ -93,7 +93,7 @@ def _resident(pid: int) -> int | None:
 
 def _exact(pid: int) -> _Exact | None:
     totals = _add_up(f"/proc/{pid}/smaps_rollup") or _add_up(f"/proc/{pid}/smaps")
-    resident = _resident(pid)
+    resident = resident_size(pid)
     if b"Pss" not in totals or resident is None:
         return None
     if b"Pss_Anon" in totals:

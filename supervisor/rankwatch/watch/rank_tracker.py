@@ -9,7 +9,7 @@ from rankwatch.diagnose.stall_views import RankView, Rows
 from rankwatch.feature import Job
 from rankwatch.model import Json
 from rankwatch.watch import activity
-from rankwatch.watch.state import Event, Process
+from rankwatch.watch.state import Event, Process, shows_progress
 
 _SILENT_AFTER = 2.5  # seconds without a pulse: the GIL is held, or the process is stopped or starved
 _NETWORK_BYTES = 2048  # a second; stores and loggers exchange less
@@ -47,8 +47,8 @@ class RankTracker:
         self._pulse_at, self._dumped = clock, False
         self._counts.update(pulse.get("groups", {}))
         self._histories.update({key: (clock, history) for key, history in pulse.get("history", {}).items()})
-        earlier = before.get("progress", {})
-        if any(count and count != earlier.get(name) for name, count in pulse["progress"].items()):
+        if shows_progress(pulse, before):
+            earlier = before.get("progress", {})
             if earlier.get("steps") or earlier.get("batches") or earlier.get("beats"):
                 self.longest_pause = max(self.longest_pause, clock - self._progress_at)
             self._progress_at = self._ran_at = clock

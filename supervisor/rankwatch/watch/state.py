@@ -25,6 +25,11 @@ def wall_time(at: float) -> float:
     return time.time() - (time.monotonic() - at)
 
 
+def shows_progress(pulse: Event, before: Event) -> bool:
+    earlier = before.get("progress", {})
+    return any(count and count != earlier.get(name) for name, count in pulse["progress"].items())
+
+
 @dataclass
 class Process:
     """A process of the job in which the probe has spoken."""
@@ -56,6 +61,11 @@ class Process:
     @property
     def alive(self) -> bool:
         return self.gone_at is None
+
+    @property
+    def finished(self) -> bool:
+        """Its script has ended well, though the interpreter may still be shutting down."""
+        return self.exception is None and not self.status and (self.status == 0 or self.exiting)
 
 
 @dataclass
@@ -120,8 +130,7 @@ class AttemptState:
     def _apply_to(self, process: Process, event: Event) -> None:
         kind = event["kind"]
         if kind == "pulse":
-            before = process.pulse.get("progress", {})
-            if any(count and count != before.get(name) for name, count in event["progress"].items()):
+            if shows_progress(event, process.pulse):
                 process.progress_at = event["at"]
             process.pulse = event
             process.steps = max(process.steps, event["progress"]["steps"])

@@ -1,4 +1,4 @@
-"""End an attempt whose rank waits for a batch that its worker failed to send.
+"""The verdict on a rank that waits for a batch that its worker failed to send.
 
 A worker sends on a background thread, which is where a custom `collate_fn`'s tensors first need shared memory and
 descriptors. That thread only prints an error, so the worker lives on and the rank waits for good.
