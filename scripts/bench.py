@@ -33,6 +33,9 @@ PEER_PACKAGES = ("nvidia-resiliency-ext==0.4.1", "defusedxml")
 PEERS = ("torchrun", "ft_launcher")
 CONTENDERS = (*PEERS, "rankwatch cold", "rankwatch warm")
 FRESH = "fresh torchrun, to its first step"
+STEP = 0.01
+TURN = 0.37  # seconds: short against the machine's drift, and out of step with the probe's pulse
+WAKING = 0.04  # the start of a turn, which is not timed
 
 
 class Step(NamedTuple):
@@ -65,34 +68,43 @@ class Bench:
         with Job(next(self._folders), [*program, *launch], **variables) as job:
             yield job
 
-    def rounds(self, *contenders: str) -> Iterator[str]:
-        for number in range(self.args.rounds):
+    def rounds(self, *contenders: str, times: int = 1) -> Iterator[str]:
+        for number in range(self.args.rounds * times):
             yield from contenders if number % 2 == 0 else reversed(contenders)
 
     def restart(self, *arguments: str) -> None:
         """From SIGKILL of rank 1 to the next training step of a new rank 0."""
         times = defaultdict(list)
-        for contender in self.rounds(FRESH, *CONTENDERS):
-            with self.start(contender, f"--backend={self.args.backend}", *arguments) as job:
-                first, second = steps_of(job, 0), steps_of(job, 1)
-                if contender == FRESH:
-                    times[FRESH].append(job.wait_for(first.read, "the first step")[0].at - job.started)
-                    continue
-                job.wait_for(lambda job=job: (job.folder / "last.pt").exists(), "a checkpoint")
-                if contender == "rankwatch warm":
-                    job.wait_for(lambda job=job: job.events("spare_ready"), "the spare")
-                old = first.read()[-1].pid
-                killed_at = time.monotonic()
-                os.kill(second.read()[-1].pid, signal.SIGKILL)
-                job.wait_for(lambda first=first, old=old: first.read()[-1].pid != old, "the restart", poll=0.5)
-                resumed = next(step for step in first.read() if step.pid != old)
-                assert resumed.number > 1, "it started from the beginning"
-                times[contender].append(resumed.at - killed_at)
-                if contender == "rankwatch warm":
-                    print("    phases:", job.wait_for(lambda job=job: job.events("recovered"), "timing")[0]["phases"])
+        for contender in self.rounds(*PEERS, "rankwatch warm", "rankwatch cold", FRESH):
+            times[contender].append(self._time_to_step(contender, *arguments))
         medians = show(times, "s")
         print(f"  warm / fastest peer: {medians['rankwatch warm'] / min(medians[peer] for peer in PEERS):.3f}")
-        print(f"  cold - fresh torchrun: {medians['rankwatch cold'] - medians[FRESH]:+.2f} s")
+
+    def cold(self) -> None:
+        """A cold restart less a fresh torchrun's start. Each is compared with its neighbour, since the speed drifts."""
+        times = defaultdict(list)
+        for contender in self.rounds(FRESH, "rankwatch cold", times=4):
+            times[contender].append(self._time_to_step(contender))
+        show(times, "s")
+        show_mean("cold - fresh", [cold - fresh for cold, fresh in zip(times["rankwatch cold"], times[FRESH])], "s")
+
+    def _time_to_step(self, contender: str, *arguments: str) -> float:
+        with self.start(contender, f"--backend={self.args.backend}", *arguments) as job:
+            first, second = steps_of(job, 0), steps_of(job, 1)
+            if contender == FRESH:
+                return job.wait_for(first.read, "the first step", poll=0.5)[0].at - job.started
+            job.wait_for((job.folder / "last.pt").exists, "a checkpoint")
+            if contender == "rankwatch warm":
+                job.wait_for(lambda: job.events("spare_ready"), "the spare")
+            old = first.read()[-1].pid
+            killed_at = time.monotonic()
+            os.kill(second.read()[-1].pid, signal.SIGKILL)
+            job.wait_for(lambda: first.read()[-1].pid != old, "the restart", poll=0.5)
+            resumed = next(step for step in first.read() if step.pid != old)
+            assert resumed.number > 1, "it started from the beginning"
+            if contender == "rankwatch warm":
+                print("    phases:", job.wait_for(lambda: job.events("recovered"), "timing")[0]["phases"])
+            return resumed.at - killed_at
 
     def trainer(self) -> None:
         """The same, with a script that imports transformers.Trainer."""
@@ -109,25 +121,29 @@ class Bench:
         show({"rankwatch": times}, "s")
 
     def step(self) -> None:
-        """The mean time of a step of about 10 ms; and the memory and CPU of the supervisor and its helpers."""
-        times, costs = defaultdict(list), defaultdict(list)
-        for contender in self.rounds("torchrun", "rankwatch cold"):
-            with self.start(contender, "--step-time=0.009", "--save-every=0") as job:
-                steps = steps_of(job, 0)
-                job.wait_for(lambda steps=steps: len(steps.read()) > 200, "the warm-up", poll=0.5)
-                ours = supervisor_processes(job) if contender != "torchrun" else []
-                first, used = len(steps.read()), sum(map(cpu_seconds, ours))
-                time.sleep(self.args.step_seconds)
-                used = sum(map(cpu_seconds, ours)) - used
-                timed = steps.read()[first:]
-                times[contender].append((timed[-1].at - timed[0].at) / (len(timed) - 1) * 1000)
-                if ours:
-                    costs["% of a core"].append(used / self.args.step_seconds * 100)
-                    costs["MB resident, supervisor"].append(ours[0].memory_info().rss / 1e6)
-                    costs["MB with its helpers (PSS)"].append(sum(p.memory_full_info().pss for p in ours) / 1e6)
-        medians = show(times, "ms")
-        print(f"  ratio: {medians['rankwatch cold'] / medians['torchrun']:.4f}")
+        """The mean time of a 10 ms step, with the two jobs running in turns; then the supervisor's memory and CPU."""
+        arguments = (f"--step-time={self._wait_that_fills(STEP)}", "--save-every=0")
+        times = defaultdict(list)
+        for number in range(self.args.rounds):
+            with self.start("torchrun", *arguments) as bare, self.start("rankwatch", *arguments) as ours:
+                ours.wait_for(lambda ours=ours: ours.events("spare_ready"), "the spare", poll=0.5)
+                bare_step, our_step = steps_in_turns([bare, ours], 2 * self.args.step_seconds)
+                times["torchrun"].append(bare_step * 1000)
+                times["rankwatch"].append(our_step * 1000)
+                if number + 1 == self.args.rounds:
+                    send(ours.processes(), signal.SIGCONT)
+                    costs = supervisor_costs(ours, self.args.step_seconds)
+        show(times, "ms")
+        show_mean("ratio", [ours / bare for ours, bare in zip(times["rankwatch"], times["torchrun"])], "")
         show(costs, "")
+
+    def _wait_that_fills(self, step: float) -> float:
+        """How long the job must wait in each step, beside its computing, for a step to take this long."""
+        with self.start("torchrun", f"--step-time={step / 2}", "--save-every=0") as job:
+            steps = steps_of(job, 0)
+            job.wait_for(lambda: len(steps.read()) > 600, "the calibration", poll=0.5)
+            first, last = steps.read()[100], steps.read()[-1]
+        return max(step / 2 + step - (last.at - first.at) / (last.number - first.number), 0.0)
 
     def probe(self) -> None:
         """CPU time added to a step, with both contenders on one core at once so that drift cancels."""
@@ -155,7 +171,7 @@ class Bench:
         times = defaultdict(list)
         script = next(self._folders).with_suffix(".py")
         script.write_text("import os, time\nopen('began-' + os.environ['RANK'], 'w').write(str(time.monotonic()))\n")
-        for contender in itertools.chain(*(self.rounds("torchrun", "rankwatch") for _ in range(4))):
+        for contender in self.rounds("torchrun", "rankwatch", times=4):
             program = [BIN / contender, "--nproc-per-node=2", f"--master-port={free_port()}", script]
             with Job(next(self._folders), program) as job:  # a static rendezvous has no random delay
                 assert job.process.wait() == 0
@@ -190,7 +206,7 @@ class Bench:
             )
 
 
-MEASURES = ("launch", "probe", "step", "restart", "trainer", "deadlock", "useful")
+MEASURES = ("launch", "probe", "step", "restart", "cold", "trainer", "deadlock", "useful")
 
 
 def steps_of(job: Job, rank: int) -> Tail:
@@ -201,9 +217,42 @@ def steps_of(job: Job, rank: int) -> Tail:
     return Tail(job.folder / f"steps-{rank}", parse)
 
 
-def supervisor_processes(job: Job) -> list[psutil.Process]:
+def send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        process.send_signal(number)
+
+
+def steps_in_turns(jobs: list[Job], seconds: float) -> list[float]:
+    """Each job's mean step time. While one runs, every process of the others is stopped; all are at the end."""
+    trees = [job.processes() for job in jobs]
+    turns: list[list[tuple[float, float]]] = [[] for _ in jobs]
+    for tree in trees:
+        send(tree, signal.SIGSTOP)
+    for _ in range(int(seconds / TURN / len(jobs))):
+        for tree, own in zip(trees, turns):
+            send(tree, signal.SIGCONT)
+            began = time.monotonic()
+            time.sleep(TURN)
+            own.append((began + WAKING, time.monotonic()))
+            send(tree, signal.SIGSTOP)
+    means = []
+    for job, own in zip(jobs, turns):
+        moments = [step.at for step in steps_of(job, 0).read()]
+        runs = [run for begin, end in own if (run := [at for at in moments if begin <= at <= end])]
+        means.append(sum(run[-1] - run[0] for run in runs) / sum(len(run) - 1 for run in runs))
+    return means
+
+
+def supervisor_costs(job: Job, seconds: float) -> dict[str, list[float]]:
     supervisor = psutil.Process(job.process.pid)
-    return [supervisor, *supervisor.children()]
+    ours = [supervisor, *supervisor.children()]
+    used = sum(map(cpu_seconds, ours))
+    time.sleep(seconds)
+    return {
+        "% of a core": [(sum(map(cpu_seconds, ours)) - used) / seconds * 100],
+        "MB resident, supervisor": [supervisor.memory_info().rss / 1e6],
+        "MB with its helpers (PSS)": [sum(process.memory_full_info().pss for process in ours) / 1e6],
+    }
 
 
 def cpu_seconds(process: psutil.Process) -> float:
@@ -217,6 +266,11 @@ def show(samples: dict[str, list[float]], unit: str) -> dict[str, float]:
     for name, values in samples.items():
         print(f"  {name:36} {medians[name]:8.3f} {unit:2} ({min(values):.3f} to {max(values):.3f}, n={len(values)})")
     return medians
+
+
+def show_mean(name: str, values: list[float], unit: str) -> None:
+    error = statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else float("nan")
+    print(f"  {name}: mean {statistics.mean(values):.4f} {unit}, standard error {error:.4f}, n={len(values)}")
 
 
 def enter_private_network() -> None:
@@ -236,7 +290,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help=f"any of {', '.join(MEASURES)}; all by default")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--backend", choices=("gloo", "nccl"), default="gloo", help="for restart and trainer")
+    parser.add_argument("--backend", choices=("gloo", "nccl"), default="gloo", help="for restart, cold and trainer")
     parser.add_argument("--step-seconds", type=float, default=15)
     parser.add_argument("--useful-seconds", type=int, default=300)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="for useful")
