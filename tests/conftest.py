@@ -1,9 +1,10 @@
+import shutil
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import BIN, TRAIN, TWO_RANKS, run, weights
+from harness import BIN, JOBS, TRAIN, TWO_RANKS, VARIABLES, events_in, run, weights
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=100, suppress_health_check=[HealthCheck.too_slow]
@@ -45,3 +46,22 @@ def undisturbed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
     assert run(folder, *TWO_RANKS, TRAIN, program=[BIN / "torchrun"]).status == 0
     return weights(folder)
+
+
+@pytest.fixture(params=["cold", pytest.param("warm", marks=pytest.mark.slow)])
+def cold_and_warm(request, tmp_path, monkeypatch):
+    """Run a recovery test a second time, with every restart taken over by a spare's own processes."""
+    if request.param == "cold":
+        yield
+        return
+    shutil.copy(JOBS / "await_spare.py", tmp_path / "sitecustomize.py")
+    monkeypatch.setitem(VARIABLES, "PYTHONPATH", str(tmp_path))
+    monkeypatch.setitem(VARIABLES, "RANKWATCH_WARM_RESTART", "on")
+    yield
+    journals = list(tmp_path.rglob("journal.jsonl"))
+    assert journals
+    for journal in journals:
+        waited = {pid for spare in events_in(journal, "spare_ready") for pid in spare["pids"]}
+        restarted = {rank["pid"] for rank in events_in(journal, "rank") if rank["attempt"] > 1}
+        assert restarted and restarted <= waited
+        assert not events_in(journal, "started_cold", "spare_cut")

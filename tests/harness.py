@@ -15,6 +15,8 @@ import psutil
 BIN = Path(sys.executable).parent
 JOBS = Path(__file__).parent / "jobs"
 DEADLINE = 240  # generous: only a failing test waits this long
+# Spares double a test's imports, so only the tests that ask for them get them.
+VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "RANKWATCH_WARM_RESTART": "off"}
 
 
 def wait_until(condition, what, timeout=DEADLINE):
@@ -33,9 +35,12 @@ def free_port():
 
 def environment(**extra):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RANKWATCH_", "_RANKWATCH_", "PET_"))}
-    defaults = {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    # Spares double a test's imports, so only the tests that ask for them get them.
-    return {**inherited, **defaults, "RANKWATCH_WARM_RESTART": "off", **{k: str(v) for k, v in extra.items()}}
+    return {**inherited, "PATH": f"{BIN}:{os.environ['PATH']}", **VARIABLES, **{k: str(v) for k, v in extra.items()}}
+
+
+def events_in(journal, *kinds):
+    lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
+    return [event for event in map(json.loads, filter(None, lines)) if event["kind"] in kinds]
 
 
 class Run:
@@ -109,9 +114,7 @@ class Run:
         return [(attempt["cause"], attempt["ranks"]) for attempt in self.report["attempts"]]
 
     def events(self, kind):
-        journal = self.run_dir / "journal.jsonl"
-        lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
-        return [event for event in map(json.loads, filter(None, lines)) if event["kind"] == kind]
+        return events_in(self.run_dir / "journal.jsonl", kind)
 
 
 def run(folder, *args, **options):

@@ -50,6 +50,7 @@ def undisturbed(tmp_path_factory):
     return weights(folder)
 
 
+@pytest.mark.usefixtures("cold_and_warm")
 def test_a_kill_while_overwriting_the_only_checkpoint_loses_nothing(tmp_path, undisturbed):
     job = run(tmp_path, *launch(1), PLAIN, "--save-as", "out/last.pt", env={"DIE_SAVING": "0:12"})
     assert job.status == 0, job.stderr
@@ -61,6 +62,7 @@ def test_a_kill_while_overwriting_the_only_checkpoint_loses_nothing(tmp_path, un
     assert not (job.run_dir / "kept").exists()
 
 
+@pytest.mark.usefixtures("cold_and_warm")
 def test_a_torn_numbered_file_is_passed_over_and_an_abbreviated_option_replaced(tmp_path, undisturbed):
     job = run(tmp_path, *launch(1), PLAIN, "--res=", env={"DIE_SAVING": "0:12"})
     assert job.status == 0, job.stderr
@@ -70,6 +72,7 @@ def test_a_torn_numbered_file_is_passed_over_and_an_abbreviated_option_replaced(
     assert "out/ckpt_12.pt" in skipped(job)[0]
 
 
+@pytest.mark.usefixtures("cold_and_warm")
 def test_a_script_that_ignores_its_option_is_stopped_before_it_overwrites(tmp_path):
     import torch
 
@@ -80,6 +83,7 @@ def test_a_script_that_ignores_its_option_is_stopped_before_it_overwrites(tmp_pa
     assert torch.load(tmp_path / "out/last.pt")["step"] == 8
 
 
+@pytest.mark.usefixtures("cold_and_warm")
 def test_a_save_may_finish_after_a_peer_has_died(tmp_path):
     faults = {"SAVE_SLOWLY": "0:8", "DIE_WHILE_PEER_SAVES": "1:8"}
     with Run(tmp_path, *launch(2), PLAIN, env=faults) as job:
@@ -143,6 +147,7 @@ LIGHTNING_FILE = "lightning_logs/version_0/checkpoints/epoch=1-step=8.ckpt"
         case("lightning, two ranks", 2, LIGHTNING, PEER_AFTER, LIGHTNING_FILE),
     ],
 )
+@pytest.mark.usefixtures("cold_and_warm")
 def test_ends_with_the_weights_of_a_resume_by_hand(tmp_path, ranks, command, fault, checkpoint, by_hand):
     watched, manual = tmp_path / "watched", tmp_path / "manual"
     watched.mkdir()

@@ -7,6 +7,7 @@ import pytest
 from harness import BIN, fired, starts, steps_taken, weights
 
 MORE_FAULTS = Path(__file__).parent / "jobs" / "more_faults.py"
+STALL = Path(__file__).parent.parent / "stalls" / "jobs" / "stall.py"
 
 
 def story(run):
@@ -22,6 +23,7 @@ def assert_recovered(nodes, runs, cause, undisturbed, resumed_at=5):
     assert weights(nodes.folder) == undisturbed
 
 
+@pytest.mark.usefixtures("cold_and_warm")
 def test_crash(nodes, undisturbed):
     runs = nodes.pair("--fault=raise:1:8")
     assert_recovered(nodes, runs, "user_exception", undisturbed)
@@ -31,6 +33,7 @@ def test_crash(nodes, undisturbed):
     )
 
 
+@pytest.mark.usefixtures("cold_and_warm")
 def test_hang(nodes, undisturbed):
     runs = nodes.pair("--fault=hang:1:8", RANKWATCH_HANG_TIMEOUT=6)
     assert_recovered(nodes, runs, "hang", undisturbed)
@@ -40,6 +43,7 @@ def test_hang(nodes, undisturbed):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cold_and_warm")
 def test_timeout_is_raised_on_both_nodes(nodes, undisturbed):
     runs = nodes.pair("--fault=evaluate:1:8:always", script=MORE_FAULTS, TIMEOUT=10, RANKWATCH_EXTEND_TIMEOUTS="off")
     assert_recovered(nodes, runs, "collective_timeout", undisturbed)
@@ -76,17 +80,28 @@ def test_a_save_on_the_first_node_finishes_after_a_crash_on_the_second(nodes, un
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cold_and_warm")
 def test_c10d_rendezvous(nodes, undisturbed):
     runs = nodes.pair("--fault=kill:1:8", launcher=nodes.c10d())
     assert_recovered(nodes, runs, "killed", undisturbed)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("cold_and_warm")
 def test_accelerate(nodes, undisturbed):
     meeting = ("--num_machines=2", "--num_processes=2", "--main_process_ip=127.0.0.1")
     launch = (BIN / "accelerate", "launch", "--multi_gpu", *meeting, f"--main_process_port={nodes.port}")
     runs = [nodes.start(n, "--fault=raise:1:8", launcher=("--", *launch, f"--machine_rank={n}")) for n in range(2)]
     assert_recovered(nodes, runs, "user_exception", undisturbed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scenario", "where"), [("slow_data", "in data loading"), ("slow_compute", "in compute")])
+def test_a_slow_node_is_named_with_where_it_loses_time(nodes, scenario, where):
+    first, _ = nodes.pair(scenario, script=STALL)
+    (event,) = first.wait_for(lambda: first.events("finding"), "the finding", timeout=300)
+    assert (event["finding"]["kind"], event["finding"]["ranks"]) == ("straggler", [1])
+    assert where in event["finding"]["summary"]
 
 
 @pytest.mark.slow

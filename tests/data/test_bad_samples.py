@@ -44,6 +44,7 @@ def test_a_truncated_webp_is_named_and_stops_the_job_the_second_time(tmp_path):
     assert "the same sample failed again" in job.stderr
 
 
+@pytest.mark.usefixtures("cold_and_warm")
 def test_the_same_sample_stops_the_job_although_it_saved_in_between(tmp_path):
     make_images(tmp_path, truncated=[7])
     job = run(tmp_path, *ALONE, "--save")

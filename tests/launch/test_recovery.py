@@ -39,6 +39,7 @@ def faults(*specs):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.usefixtures("cold_and_warm")
 def test_a_crash_and_a_hang_end_with_the_undisturbed_weights(tmp_path, form, undisturbed):
     job = run(tmp_path, "--hang-timeout=3", *launch_form(form, tmp_path), TRAIN, *faults("segv:1:7", "hang:0:13"))
 
@@ -61,6 +62,7 @@ def test_a_crash_and_a_hang_end_with_the_undisturbed_weights(tmp_path, form, und
 
 
 @pytest.mark.parametrize("form", OTHER_FORMS_SLOW)
+@pytest.mark.usefixtures("cold_and_warm")
 def test_exceptions_aborts_and_kills_are_each_named_and_survived(tmp_path, form, undisturbed):
     specs = faults("raise_in_cleanup:1:6", "abort:0:11", "kill:1:16", "kill_launcher:0:18")
     job = run(tmp_path, *launch_form(form, tmp_path), TRAIN, *specs)
@@ -74,6 +76,7 @@ def test_exceptions_aborts_and_kills_are_each_named_and_survived(tmp_path, form,
 
 
 @pytest.mark.parametrize("form", ["script", *(pytest.param(form, marks=pytest.mark.slow) for form in FORMS[:2])])
+@pytest.mark.usefixtures("cold_and_warm")
 def test_a_repeat_ends_the_job_and_the_status_shows_it(tmp_path, form):
     job = run(tmp_path, *launch_form(form, tmp_path), TRAIN, "--resume=", *faults("raise:1:7:always"))
 

@@ -13,6 +13,7 @@ import pytest
 
 from harness import BIN, TRAIN, TWO_RANKS, Run, free_port, run, starts, wait_until, weights
 from rankwatch.launch.spares import has_room, is_under_pressure
+from resource_tools import MIB, memory_cgroup
 
 WARM = "--warm-restart=on"
 
@@ -186,6 +187,34 @@ def test_auto_keeps_a_spare_only_with_memory_to_spare():
     assert not has_room(available=70, limit=100, needed=40)
     assert is_under_pressure(available=10, limit=100)
     assert not is_under_pressure(available=25, limit=100)
+
+
+# Once told to, it takes 10 MiB more at a time, up to 600.
+GROWING = """
+import os, time, rankwatch
+held = []
+while not os.path.exists("end"):
+    rankwatch.heartbeat()
+    if os.path.exists("grow") and len(held) < 60:
+        held.append(b"x" * (10 << 20))
+    time.sleep(0.02)
+"""
+
+
+def test_auto_drops_its_spare_when_a_real_memory_limit_comes_near(tmp_path):
+    with memory_cgroup(700 * MIB) as cgroup:
+        program = cgroup.program(BIN / "rankwatch")
+        with Run(tmp_path, "--warm-restart=auto", "python", "-c", GROWING, program=program) as job:
+            spare = psutil.Process(job.wait_for(lambda: job.events("spare_ready"), "the spare")[0]["pids"][0])
+            (tmp_path / "grow").touch()
+            (dropped,) = job.wait_for(lambda: job.events("spare_dropped"), "the spare to be dropped")
+            wait_until(lambda: not spare.is_running(), "the spare to end")
+            (tmp_path / "end").touch()
+
+            assert job.wait() == 0
+        assert cgroup.oom_kills() == 0
+    assert "of memory was left" in dropped["reason"]
+    assert job.verdicts == [("none", [])]
 
 
 def test_a_process_that_cannot_be_kept_waiting_gets_no_spare(tmp_path):

@@ -225,6 +225,7 @@ def test_an_extension_ends_at_max_pause(tmp_path):
         pytest.param(["monitored"], marks=slow),
     ],
 )
+@pytest.mark.usefixtures("cold_and_warm")
 def test_a_timeout_that_fired_is_longer_in_the_next_attempt(tmp_path, arguments):
     job = run(tmp_path, *command(*arguments, restarts=1), env={"RANKWATCH_EXTEND_TIMEOUTS": arguments == ["monitored"]})
     finished(job, [("collective_timeout", [1]), ("none", [])])
