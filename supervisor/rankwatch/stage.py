@@ -246,7 +246,7 @@ class Stage:
             self._on_signal(event["signal"], event["delivered"], event.get("from_script", False))
 
     def _pass_on(self, event: Event) -> None:
-        if _is_worth_keeping(event):
+        if is_worth_keeping(event):
             self.run.recorder.record({**event, "attempt": self.attempt.number})
         self.features.call("on_event", event)
 
@@ -288,7 +288,8 @@ class Stage:
         tree.send(pid, number)
 
 
-def _is_worth_keeping(event: Event) -> bool:
+def is_worth_keeping(event: Event) -> bool:
     if event["kind"] in ("hello", "gone") and event["role"] == "worker":  # they come and go with every epoch
         return bool(event.get("status"))
-    return event["kind"] not in ("pulse", "checkpoint_declared") and not event["kind"].endswith("_sample")
+    is_reading = event["kind"] in ("pulse", "checkpoint_declared") or event["kind"].endswith("_sample")
+    return not is_reading and not event.get("unrecorded")

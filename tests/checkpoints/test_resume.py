@@ -15,6 +15,7 @@ import torch
 from rankwatch.model import Verdict
 from rankwatch.probe import api
 from rankwatch.recover.plan import Plan
+from rankwatch.stage import is_worth_keeping
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|distributed)")
 
@@ -77,6 +78,15 @@ def test_only_a_checkpoint_of_a_later_step_is_an_advance(bench):
         advances.append(bench.decide()[1].advanced)
     assert advances == [True, False, True]
     assert [event["global_step"] for event in bench.emitted if event["kind"] == "checkpoint"] == [2, 4, 6]
+
+
+def test_features_hear_of_every_checkpoint_though_the_journal_thins_them_out(bench):
+    bench.run(script(until=240))
+    events = [event for event in bench.emitted if event["kind"] == "checkpoint"]
+    assert [event["global_step"] for event in events] == list(range(2, 241, 2))
+    journalled = [event for event in events if is_worth_keeping(event)]
+    assert journalled[:100] == events[:100]
+    assert len(journalled) < len(events)
 
 
 def test_doing_the_same_epoch_again_and_again_is_no_advance(bench):

@@ -21,9 +21,9 @@ from rankwatch.watch.state import Event
 _LOOK_INTERVAL = 0.5
 _MOST_WAITING = 1024
 _MOST_COPIES = 100_000
-# The journal hears of every checkpoint until this many have come in quick succession, and then of one now and then.
-_ANNOUNCEMENTS = 100
-_ANNOUNCEMENT_INTERVAL = 30.0
+# Features hear of every checkpoint. After this many in quick succession, the journal keeps only one now and then.
+_JOURNALLED_IN_A_ROW = 100
+_JOURNAL_INTERVAL = 30.0
 
 
 class Tracker:
@@ -41,7 +41,7 @@ class Tracker:
         self._copies: dict[str, int] = {}  # the probe's, with the moment at which each was kept
         self._whole: dict[str, tuple[float, bool]] = {}  # by burst: the state that was looked at, and the finding
         self._announced: deque[str] = deque(maxlen=64)
-        self._allowance = (float(_ANNOUNCEMENTS), 0.0)
+        self._allowance = (float(_JOURNALLED_IN_A_ROW), 0.0)
         self._failed = False
 
     def start_attempt(self, base_step: int) -> None:
@@ -167,11 +167,15 @@ class Tracker:
         if best is None or not any(entry is best for entry in found):
             return
         self._announced.append(burst.name)
+        facts = {"path": best.path, "steps": best.steps, "global_step": best.step, "full": best.full}
+        self._job.emit("checkpoint", **facts, **({} if self._may_journal(burst.began_at) else {"unrecorded": True}))
+
+    def _may_journal(self, now: float) -> bool:
         left, since = self._allowance
-        left = min(left + (burst.began_at - since) / _ANNOUNCEMENT_INTERVAL, _ANNOUNCEMENTS)
+        left = min(left + (now - since) / _JOURNAL_INTERVAL, _JOURNALLED_IN_A_ROW)
         if left >= 1:
-            self._allowance = (left - 1, burst.began_at)
-            self._job.emit("checkpoint", path=best.path, steps=best.steps, global_step=best.step, full=best.full)
+            self._allowance = (left - 1, now)
+        return left >= 1
 
     def _release(self, moment: int) -> None:
         """Training has gone on after a good save at `moment`, so what that save replaced is no longer needed."""
