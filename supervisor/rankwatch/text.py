@@ -18,6 +18,11 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def capitalised(text: str) -> str:
+    """Unlike `str.capitalize`, this leaves the rest alone: it may be a host's or a file's name."""
+    return text[:1].upper() + text[1:]
+
+
 def number_ranges(numbers: Iterable[int], most: int = 8) -> str:
     """`0-3, 7`, cut off after `most` ranges."""
     runs: list[list[int]] = []
@@ -35,7 +40,7 @@ def name_ranks(ranks: Iterable[int], *, capital: bool = False) -> str:
     """`rank 1`, `ranks 0-3, 7`, or `a rank` when none is known."""
     distinct = set(ranks)
     phrase = f"rank{'s' if len(distinct) > 1 else ''} {number_ranges(distinct)}" if distinct else "a rank"
-    return phrase[0].upper() + phrase[1:] if capital else phrase
+    return capitalised(phrase) if capital else phrase
 
 
 def on_ranks(ranks: Collection[int]) -> str:

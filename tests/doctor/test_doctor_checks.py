@@ -198,7 +198,13 @@ def test_limits(tmp_path, monkeypatch, kind, limits, status, words):
 def hosts(monkeypatch):
     """The only names that resolve. No name server is asked."""
     known = {"node1": ["192.0.2.1"], "node2": ["192.0.2.77"], "localhost": ["127.0.0.1"], "laptop": ["127.0.1.1"]}
-    monkeypatch.setattr(network, "resolve", lambda name: known.get(name, []))
+
+    def look_up(name, port, **_):
+        if name not in known:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (address, port or 0)) for address in known[name]]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
 
 
 @pytest.mark.parametrize(

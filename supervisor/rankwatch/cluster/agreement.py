@@ -10,7 +10,7 @@ from typing import Any
 from rankwatch.causes import ECHOES
 from rankwatch.diagnose.stall_hindsight import with_last_operations
 from rankwatch.model import Evidence, Json, Verdict
-from rankwatch.text import duration, name_ranks, plural
+from rankwatch.text import capitalised, duration, name_ranks, plural
 
 REGROUPED = "membership_changed"
 _FROM_OUTSIDE = ("time_limit", "preempted", "terminated")  # each explains those after it
@@ -147,7 +147,7 @@ def one_verdict(answers: Sequence[Answer], gaps: Gaps) -> Verdict:
     if gaps.regrouped and first.is_consequence and (gaps.gone or first.weight >= 2):
         change = f"{_names(gaps.gone)} left the job" if gaps.gone else "A node joined the job"
         left = plural(len(answers), "node")
-        return regrouped(f"{_capital(change)}, which goes on with {left}.", orderly=not gaps.gone)
+        return regrouped(f"{capitalised(change)}, which goes on with {left}.", orderly=not gaps.gone)
     if silent and first.weight >= 0 and not gaps.regrouped:
         return _node_failure(silent, gaps, [report for report in reports if not report.is_consequence])
     if gaps.absent and first.is_consequence and not any(answer.value["met"] for answer in answers):
@@ -220,7 +220,7 @@ def _node_failure(silent: Sequence[Gone], gaps: Gaps, failures: Sequence[_Report
     return Verdict(
         "node_failure",
         ranks,
-        f"{_capital(_names(silent))} went away.",
+        f"{capitalised(_names(silent))} went away.",
         evidence=[Evidence(f"no word from {_names(silent)} for {duration(gaps.node_timeout)}", "supervisor")],
         advice=["Look there for a reboot, a network fault or a kill (`dmesg`, `sacct`), then start the job again."],
         hosts=list(dict.fromkeys(gone.host for gone in silent if gone.host)),
@@ -231,7 +231,7 @@ def _node_failure(silent: Sequence[Gone], gaps: Gaps, failures: Sequence[_Report
 def _never_arrived(gaps: Gaps) -> Verdict:
     return Verdict(
         "rendezvous_failed",
-        summary=f"{_capital(gaps.absent)} never arrived.",
+        summary=f"{capitalised(gaps.absent)} never arrived.",
         evidence=[Evidence(f"no word from {gaps.absent} at {gaps.meeting_place}", "supervisor")],
         advice=[
             "Check that the job was started on every node, with the same address, port and number of nodes.",
@@ -246,10 +246,6 @@ def _names(gone: Sequence[Gone]) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else "")
-
-
-def _capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 # The plan.

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Callable
 
 from rankwatch.cluster import store
+from rankwatch.cluster.addresses import is_this_host
 from rankwatch.cluster.chair import Chair, beat_interval, meeting_place
 from rankwatch.cluster.member import Member
 from rankwatch.cluster.membership import Membership
@@ -116,7 +117,7 @@ class Link:
         """Where the rendezvous hands out node ranks, the first to bind the port on the endpoint's host is the chair."""
         membership = self.membership
         listener = None
-        if membership.index is None and store.is_this_host(membership.address):
+        if membership.index is None and is_this_host(membership.address):
             with contextlib.suppress(OSError):
                 listener = store.listen(membership.address, membership.port)
         if listener is not None or membership.index == 0:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from rankwatch.cluster.addresses import is_loopback
 from rankwatch.cluster.slurm import Slurm
 from rankwatch.launch.command import Command
 
@@ -57,4 +58,4 @@ def _rendezvous(command: Command, slurm: Slurm) -> dict[str, object]:
 
 
 def _remote(address: str) -> str:
-    return "" if address in ("localhost", "::1", "0.0.0.0") or address.startswith("127.") else address
+    return "" if address == "0.0.0.0" or is_loopback(address) else address

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import os
 import socket
 import subprocess
 from collections.abc import Mapping
 
+from rankwatch.cluster.addresses import is_loopback
 from rankwatch.cluster.messages import LONGEST_TEXT
 
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "store_helper.py")
@@ -17,25 +17,6 @@ _RUNNER = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_path(sys.argv.pop(1), None, '__main__')"
 )
 _MOST_UNSENT = 4 * LONGEST_TEXT
-
-
-def is_loopback(address: str) -> bool:
-    """By its spelling: a host's own name often resolves to loopback there, while others reach it by that name."""
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
-
-
-def is_this_host(address: str) -> bool:
-    if address.partition(".")[0] == socket.gethostname().partition(".")[0]:
-        return True
-    with contextlib.suppress(OSError, UnicodeError):
-        for family, kind, _, _, place in socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM):
-            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
-                trial.bind(place)
-                return True
-    return False
 
 
 def listen(address: str, port: int) -> socket.socket:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import psutil
 
+from rankwatch.cluster.addresses import is_loopback, is_this_host
 from rankwatch.doctor.check import FAILED, OK, SKIPPED, WARNING, Check, Problem, conclude
 
 _DEFAULT_PORT = "29500"
@@ -27,7 +28,7 @@ def check_hostname(environ: Mapping[str, str], several_nodes: bool) -> Check:
     if not addresses:
         fix = f"Add {host} and its address to /etc/hosts, or pass --local-addr."
         problems.append(Problem(FAILED, f"This host's name, {host}, does not resolve.", fix))
-    elif several_nodes and all(map(_is_loopback, addresses)) and not environ.get("GLOO_SOCKET_IFNAME"):
+    elif several_nodes and all(map(is_loopback, addresses)) and not environ.get("GLOO_SOCKET_IFNAME"):
         summary = f"{host} resolves only to {addresses[0]}, which other nodes cannot reach."
         problems.append(Problem(WARNING, summary, "Correct /etc/hosts, or set GLOO_SOCKET_IFNAME."))
     variable, master = _setting(environ, "MASTER_ADDR")
@@ -35,7 +36,7 @@ def check_hostname(environ: Mapping[str, str], several_nodes: bool) -> Check:
     if master and not found:
         fix = f"Set {variable} to the first node's address, or to a name that every node resolves."
         problems.append(Problem(FAILED, f"{variable}={master} does not resolve.", fix))
-    elif several_nodes and master != host and found and all(map(_is_loopback, found)):
+    elif several_nodes and master != host and found and all(map(is_loopback, found)):
         summary = f"{variable}={master} makes each node its own master."
         problems.append(Problem(FAILED, summary, f"Set {variable} to the first node's name."))
     return conclude("hostname", f"{host} resolves to {', '.join(addresses[:3])}.", problems)
@@ -69,7 +70,7 @@ def check_port(environ: Mapping[str, str]) -> Check:
     if not (text.isdecimal() and len(text) <= 5 and int(text) < 65536):
         return Check("port", FAILED, f"{variable}={text} is not a port.", "Use a number from 1024 to 65535.")
     port, master = int(text), _setting(environ, "MASTER_ADDR")[1]
-    if master and not _is_this_host(master):
+    if master and not is_this_host(master):
         return Check("port", SKIPPED, f"Port {port} must be free on {master}, not here.")
     obstacle = _obstacle(port) if port else None
     if obstacle is None:
@@ -100,12 +101,3 @@ def _obstacle(port: int) -> str | None:
         except OSError as error:
             return "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used: {error.strerror}"
     return None
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.") or address == "::1"
-
-
-def _is_this_host(host: str) -> bool:
-    own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
-    return any(address in own or _is_loopback(address) for address in resolve(host))

@@ -16,7 +16,7 @@ from rankwatch.model import SCHEMA, Attempt, Json, Report, Verdict
 from rankwatch.redaction import Redactor
 from rankwatch.report.attempts import failed_attempts, failure_count, has_failed, is_requeued
 from rankwatch.report.terminal import headline
-from rankwatch.text import duration, plural, printable, shorten
+from rankwatch.text import capitalised, duration, plural, printable, shorten
 from rankwatch.watch.state import Event
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class Notifier(Feature):
 
 def failure_message(report: Report, attempt: Attempt) -> Json:
     verdict = attempt.verdict
-    decision = attempt.reason[:1].upper() + attempt.reason[1:] or _NEXT.get(attempt.action, "")
+    decision = capitalised(attempt.reason) or _NEXT.get(attempt.action, "")
     lines = [verdict.summary, f"At {verdict.frame}" if verdict.frame else "", decision, *verdict.advice[:2]]
     title = f"attempt {attempt.number} failed: {headline(verdict)}"
     return _message("failure", report, verdict, attempt.number, attempt.action, title, lines)
