@@ -16,7 +16,7 @@ FOLDER_NAME = ".rankwatch-kept"
 _LARGEST_COPY = 1 << 20
 _TENSOR_FILE = re.compile(r"\.(pt|pth|ckpt|bin|safetensors|distcp|pkl|pickle|tar|torch|chkpt|npz|metadata)$")
 _TEMPORARY = re.compile(r"(^|[._-])(te?mp|partial|incomplete)($|[._\d-])|\.(part|new)$|~$|^tmp\w{8}$", re.IGNORECASE)
-_NUMBER = re.compile(r"\d+(?:\.\d+)?")
+NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 def holds_tensors(path: str) -> bool:
@@ -29,7 +29,7 @@ def is_temporary(path: str) -> bool:
 
 def pattern_of(path: str) -> str:
     """What the checkpoints of one series have in common: `out/epoch_#.pt`."""
-    return _NUMBER.sub("#", path)
+    return NUMBER.sub("#", path)
 
 
 def is_inside(path: str, folder: str) -> bool:
@@ -61,7 +61,7 @@ def hiding_places(path: str) -> list[str]:
     parents = [os.path.dirname(path)]
     while len(parents) < 4 and os.path.dirname(parents[-1]) != "/":
         parents.append(os.path.dirname(parents[-1]))
-    numbered = [index for index, folder in enumerate(parents[:2]) if _NUMBER.search(os.path.basename(folder))]
+    numbered = [index for index, folder in enumerate(parents[:2]) if NUMBER.search(os.path.basename(folder))]
     outside = numbered[-1] + 2 if numbered else 1
     return [os.path.join(folder, FOLDER_NAME) for folder in reversed(parents[: outside + 1])]
 

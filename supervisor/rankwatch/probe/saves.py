@@ -243,7 +243,7 @@ def _watch_steps(module: ModuleType) -> None:
     from . import steps
 
     def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not steps._is_compiling() and _saved_at is not None:
+        if not steps.is_compiling() and _saved_at is not None:
             hooks.attempt(_report_training_on)
 
     if hasattr(module, "register_optimizer_step_post_hook"):

@@ -28,18 +28,18 @@ def _never_compiling() -> bool:
     return False
 
 
-_is_compiling = _never_compiling
+is_compiling = _never_compiling
 
 
 def _notice_compilation(dynamo: ModuleType) -> None:
-    global _is_compiling
+    global is_compiling
     compiler = getattr(sys.modules["torch"], "compiler", None)
-    _is_compiling = getattr(compiler, "is_dynamo_compiling", None) or getattr(dynamo, "is_compiling", _never_compiling)
+    is_compiling = getattr(compiler, "is_dynamo_compiling", None) or getattr(dynamo, "is_compiling", _never_compiling)
 
 
 def _count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     # torch.compile would guard on the counter's value and compile the step anew each time.
-    if _is_compiling():
+    if is_compiling():
         return
     if not state.steps:
         hooks.attempt(_first_step)

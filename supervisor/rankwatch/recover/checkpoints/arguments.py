@@ -105,39 +105,9 @@ def _traits(option: Json, given: list[str]) -> Json:
     name = max(option["flags"], key=len).lstrip("-").replace("-", "_").lower()
     if option["nargs"] == 0:  # BooleanOptionalAction has both `--resume` and `--no-resume`
         name = option["flags"][0].lstrip("-").replace("-", "_").lower() if len(option["flags"][0]) > 2 else name
-    uses, says_resume = "\n".join(option["uses"]), bool(_SAYS_RESUME.search(option["help"]))
-    value = rf"\w+\.{re.escape(option['dest'])}\b"
-    is_switch = (
-        option["nargs"] == 0
-        or "bool" in option["type"].lower()
-        or (option["default_is_bool"] and option["nargs"] is None)
-    )
+    uses, value = "\n".join(option["uses"]), rf"\w+\.{re.escape(option['dest'])}\b"
     keyword = next((choice for word in _KEYWORDS for choice in option["choices"] if choice.lower() == word), None)
-    role, score = None, 0
-    if re.fullmatch(r"(no|disable)_?(auto_?)?resume", name) and option["nargs"] == 0:
-        role = "off"
-    elif _NUMBERED.fullmatch(name):
-        role, score = "number", 1
-    elif _RESUME.fullmatch(name) and not option["turns_off"]:
-        role, score = "path", 4 if "resume" in name else 3
-        if is_switch or keyword:
-            role = "switch"
-        elif option["type"] == "int":
-            role = "number" if re.search("epoch|step|iter", option["help"], re.IGNORECASE) else "switch"
-        elif option["choices"]:
-            role = None
-    elif not is_switch and not option["choices"] and option["type"] != "int":
-        if _LOAD.fullmatch(name) and (says_resume or name != "load_from"):
-            role, score = "path", 2
-        elif _NOUN.fullmatch(name) and not re.search(rf"save\w*\(.*{value}", uses):
-            loaded = re.search(rf"load\w*\((\w+\()?{value}", uses) and re.match("from_|ckpt|check|snap", name)
-            role, score = (
-                ("path", 1)
-                if says_resume
-                else ("path", 0)
-                if loaded and set(given).isdisjoint(option["flags"])
-                else (None, 0)
-            )
+    role, score = _role_by_verb(option, name, keyword) or _role_by_noun(option, name, uses, value, given) or (None, 0)
     return {
         "role": role,
         "score": score,
@@ -146,6 +116,42 @@ def _traits(option: Json, given: list[str]) -> Json:
         "word": None if option["nargs"] == 0 else keyword or ("1" if option["type"] == "int" else "True"),
         "joined": option["nargs"] in ("?", "*", "+"),
     }
+
+
+def _is_switch(option: Json) -> bool:
+    takes_a_bool = "bool" in option["type"].lower() or (option["default_is_bool"] and option["nargs"] is None)
+    return bool(option["nargs"] == 0 or takes_a_bool)
+
+
+def _role_by_verb(option: Json, name: str, keyword: str | None) -> tuple[str | None, int] | None:
+    """For a name that says to resume: what the option takes, and how sure we are of it."""
+    if re.fullmatch(r"(no|disable)_?(auto_?)?resume", name) and option["nargs"] == 0:
+        return "off", 0
+    if _NUMBERED.fullmatch(name):
+        return "number", 1
+    if not _RESUME.fullmatch(name) or option["turns_off"]:
+        return None
+    score = 4 if "resume" in name else 3
+    if _is_switch(option) or keyword:
+        return "switch", score
+    if option["type"] == "int":
+        return "number" if re.search("epoch|step|iter", option["help"], re.IGNORECASE) else "switch", score
+    return None if option["choices"] else "path", score
+
+
+def _role_by_noun(option: Json, name: str, uses: str, value: str, given: list[str]) -> tuple[str, int] | None:
+    """A name such as `--checkpoint` may as well mean where to save, or weights to fine-tune."""
+    if _is_switch(option) or option["choices"] or option["type"] == "int":
+        return None
+    says_resume = _SAYS_RESUME.search(option["help"])
+    if _LOAD.fullmatch(name) and (says_resume or name != "load_from"):
+        return "path", 2
+    if not _NOUN.fullmatch(name) or re.search(rf"save\w*\(.*{value}", uses):
+        return None
+    if says_resume:
+        return "path", 1
+    loaded = re.search(rf"load\w*\((\w+\()?{value}", uses) and re.match("from_|ckpt|check|snap", name)
+    return ("path", 0) if loaded and set(given).isdisjoint(option["flags"]) else None
 
 
 def _wanted_form(name: str, help_text: str, uses: str, value: str) -> str | None:

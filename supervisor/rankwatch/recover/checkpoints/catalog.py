@@ -182,7 +182,6 @@ class Catalog:
         self.survey.rank_places = dict(data.get("rank_places", {}))
 
     def _merit(self, checkpoint: Checkpoint) -> tuple[float, ...]:
-        main = checkpoint.folder or checkpoint.file or checkpoint.path
         return (
             checkpoint.declared,
             self._is_within(checkpoint),
@@ -191,7 +190,7 @@ class Catalog:
             checkpoint.grade,
             checkpoint.time,
             # Of two from one save, the numbered one: the other is the next to be overwritten.
-            bool(names.numbers_in(main)),
+            bool(names.numbers_in(checkpoint.place)),
         )
 
     def _is_within(self, checkpoint: Checkpoint) -> bool:

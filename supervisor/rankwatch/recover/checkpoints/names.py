@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 
+from rankwatch.probe.keep import NUMBER
+
 _EXPORT = re.compile(r"best|teacher|(?<![a-z])export")
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|avg|averaged)(?![a-z])")
 _OPTIMIZER = re.compile(r"optim|(?<![a-z])(opt|adamw?|sgd)(?![a-z])")
@@ -14,7 +16,6 @@ _STEP_FOLDER = re.compile(
 )
 _RANK = re.compile(r"(?<![a-z])(?<!lora_)(?<!lora-)(?:rank|shard|gpu|proc|process)[-_]?(\d+)")
 _PART = re.compile(r"\d+-of-\d+")
-NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 def _name(path: str) -> str:

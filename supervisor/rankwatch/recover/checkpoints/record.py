@@ -53,9 +53,14 @@ class Checkpoint:
         return self.grade == Grade.FULL
 
     @property
+    def place(self) -> str:
+        """Its own folder, else its main file: what a listing of its series shows."""
+        return self.folder or self.file or self.path
+
+    @property
     def series_folder(self) -> str:
         """Where the next one of its series will appear."""
-        return os.path.dirname(self.folder or self.file or self.path)
+        return os.path.dirname(self.place)
 
     def shares_a_name_with(self, other: Checkpoint) -> bool:
         return self.path == other.path or not self.members.keys().isdisjoint(other.members)

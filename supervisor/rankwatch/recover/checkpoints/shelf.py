@@ -104,8 +104,8 @@ class Shelf:
 
     def point_at(self, good: Checkpoint, bad: Iterable[Checkpoint]) -> None:
         """Make `latest`, `last_checkpoint` and links such as `latest.pth` name `good` in place of a bad one."""
-        name = os.path.basename(good.folder or good.file or good.path)
-        wrong = {os.path.basename(entry.folder or entry.file or entry.path) for entry in bad} - {name}
+        name = os.path.basename(good.place)
+        wrong = {os.path.basename(entry.place) for entry in bad} - {name}
         for pointer in _pointers(good.series_folder):
             is_link = os.path.islink(pointer)
             old = os.readlink(pointer) if is_link else _read_pointer(pointer)
@@ -124,7 +124,7 @@ class Shelf:
 
     def clear_pointers(self, bad: Checkpoint) -> None:
         """With nothing to name in its place, a pointer goes where its checkpoint went."""
-        name = os.path.basename(bad.folder or bad.file or bad.path)
+        name = os.path.basename(bad.place)
         for pointer in _pointers(bad.series_folder):
             old = os.readlink(pointer) if os.path.islink(pointer) else _read_pointer(pointer)
             if old is not None and os.path.basename(old.strip()) == name:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from rankwatch.probe.keep import FOLDER_NAME, holds_tensors, is_inside, is_temporary, pattern_of, signature_of
+from rankwatch.probe.keep import FOLDER_NAME, NUMBER, holds_tensors, is_inside, is_temporary, pattern_of, signature_of
 from rankwatch.recover.checkpoints import names
 from rankwatch.recover.checkpoints.contents import Contents, find_damage, read_contents
 from rankwatch.recover.checkpoints.grouping import Part, group_parts
@@ -96,13 +96,13 @@ class Survey:
         span = names.marked_rank(path, self.world_size)
         place = self.rank_places.get(pattern_of(path))
         if span is None and place is not None:
-            span = list(names.NUMBER.finditer(path))[place].span()
+            span = list(NUMBER.finditer(path))[place].span()
         return names.without_part(path if span is None else f"{path[: span[0]]}{{rank}}{path[span[1] :]}")
 
     def _learn_rank_places(self, burst: Burst) -> None:
         writers: dict[tuple[str, int], set[int]] = defaultdict(set)
         for path, rank in list(burst.written_by.items())[:_MOST_PARTS]:
-            for place, number in enumerate(names.NUMBER.findall(path)):
+            for place, number in enumerate(NUMBER.findall(path)):
                 if number.isdecimal() and int(number) == rank:
                     writers[pattern_of(path), place].add(rank)
         if len(self.rank_places) < 64:
