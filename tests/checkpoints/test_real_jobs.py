@@ -72,8 +72,8 @@ def test_a_torn_numbered_file_is_passed_over_and_an_abbreviated_option_replaced(
     assert "out/ckpt_12.pt" in skipped(job)[0]
 
 
-@pytest.mark.usefixtures("cold_and_warm")
-def test_a_script_that_ignores_its_option_is_stopped_before_it_overwrites(tmp_path):
+@pytest.mark.parametrize("cold_and_warm", ["cold", "warm"], indirect=True)  # both in every run of the tests
+def test_a_script_that_ignores_its_option_is_stopped_before_it_overwrites(tmp_path, cold_and_warm):
     import torch
 
     job = run(tmp_path, *launch(1), PLAIN, "--forgetful", "--save-as", "out/last.pt", env={"DIE_AFTER": "0:10"})

@@ -42,7 +42,8 @@ def start() -> None:
     _install("crashes", "children")
     if not is_launcher:
         hooks.when_imported("torch", lambda torch: _install(*_TORCH_PARTS))
-    if state.SPARE in os.environ:
+    state.waiting = state.SPARE in os.environ
+    if state.waiting:
         return
     if is_launcher:
         _start_in_launcher()
@@ -71,6 +72,7 @@ def wait_as_spare() -> None:
         spare.wait_as_rank(order)
     state.plan.clear()
     _load_plan(program)
+    state.waiting = False
     if launcher:
         _start_in_launcher()
     else:

@@ -74,7 +74,7 @@ def note_read(file: Any) -> None:
     global settled
     expected = state.plan.get("resume", {}).get("expected")
     if not expected:
-        settled = "attempt" in state.plan  # a spare has no plan yet
+        settled = not state.waiting
         return
     path = path_of(file)
     checkpoint = _owner_of(path) if path and not path.endswith((".py", ".pyc")) else None
@@ -152,7 +152,7 @@ def _marker() -> str:
 def _insist(what: str) -> None:
     global settled
     resume = state.plan.get("resume", {})
-    if postponed or "attempt" not in state.plan:
+    if postponed or state.waiting:
         return
     # Only rank 0's node can know that nobody has read it.
     on_first_node = not state.rank or os.environ.get("GROUP_RANK") == "0"

@@ -36,6 +36,8 @@ world_size: int | None = None
 
 # What the supervisor decided for this attempt. Read it when needed, not at install: a spare gets it late.
 plan: dict[str, Any] = {}
+# In a spare that has not been released. Its plan is a guess, and says nothing of what it will resume.
+waiting = False
 
 # Progress. Plain integers, since these are on the step's path.
 steps = 0
