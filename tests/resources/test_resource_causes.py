@@ -124,6 +124,7 @@ def files_open(cause="fd_exhausted", of_worker=False, **counts):
         pytest.param(oom(sample(0, each=1), sample(60, each=3.45)), 4, id="still growing"),
         pytest.param(oom(sample(0, each=0.01)), 4, id="faster than the samples"),
         pytest.param(oom(), 4, id="before any sample"),
+        pytest.param(oom({**sample(0, each=0, count=0), "available": 0}), 4, id="full, with no worker measured"),
         pytest.param(oom(sample(0, own=31)), None, id="the ranks held it"),
         pytest.param(oom(sample(0), verdict=Verdict("killed", [0])), None, id="a rank jumped"),
         pytest.param(oom(sample(0, own=22, each=1.2), growth=Growth(1e6, 9, 99, [0], False)), None, id="ranks leak"),

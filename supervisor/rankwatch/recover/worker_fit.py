@@ -46,13 +46,14 @@ def workers_that_fit(verdict: Verdict, loaders: Loaders) -> Fit | None:
 def _fit_memory(details: Json, loaders: Loaders) -> Fit | None:
     memory, worker_killed = details.get("memory"), details.get("oom_victim") == "worker"
     unmeasured = Fit(loaders.workers // 2, "A worker was the largest process when memory ran out.")
-    if memory is None:
+    # Workers can fill the memory between two samples, so the last one may show none.
+    if memory is None or not memory["worker_count"]:
         return unmeasured if worker_killed else None
     held, count, available = memory["in_workers"], memory["worker_count"], memory["available"]
     seen_nearly_full = available < _WORKERS_MATTER * memory["limit"]
     if memory["ranks_growing"] and held < memory["in_ranks"]:
         return None
-    if not count or held < _WORKERS_MATTER * (held + memory["in_ranks"]):
+    if held < _WORKERS_MATTER * (held + memory["in_ranks"]):
         return unmeasured if worker_killed and not seen_nearly_full else None
     planned, killed = details.get("planned"), "oom_victim" in details
     if not (planned or killed or seen_nearly_full):
