@@ -190,7 +190,8 @@ def join():
         take_lock_twice()
     # Ranks that finish their imports far apart must not use a short timeout up.
     Path(f"ready-{os.getppid()}-{rank}").touch()
-    while options.scenario != "never_joins" and len(list(Path().glob(f"ready-{os.getppid()}-*"))) < world_size:
+    siblings = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+    while options.scenario != "never_joins" and len(list(Path().glob(f"ready-{os.getppid()}-*"))) < siblings:
         time.sleep(0.02)
     dist.init_process_group(options.backend, **({} if options.subgroup else timeout))
     return dist.new_group(**timeout) if options.subgroup else None
