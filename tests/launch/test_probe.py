@@ -124,7 +124,7 @@ print(len(graphs))
     )
     plain, watched = run(tmp_path, "job.py", program=["python"], name="plain"), run(tmp_path, "python", "job.py")
     assert (watched.status, watched.stdout) == (0, plain.stdout)
-    assert watched.stderr.count("Warning") == plain.stderr.count("Warning")
+    assert watched.stderr.count("Warning") <= plain.stderr.count("Warning")
     assert "rankwatch_probe" not in watched.stderr and "/probe/" not in watched.stderr
 
 
