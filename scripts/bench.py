@@ -34,8 +34,7 @@ PEERS = ("torchrun", "ft_launcher")
 CONTENDERS = (*PEERS, "rankwatch cold", "rankwatch warm")
 FRESH = "fresh torchrun, to its first step"
 STEP = 0.01
-TURN = 0.37  # seconds: short against the machine's drift, and out of step with the probe's pulse
-WAKING = 0.04  # the start of a turn, which is not timed
+TURN = 0.37  # seconds: short against the drift of a core, and out of step with the probe's pulse
 
 
 class Step(NamedTuple):
@@ -121,29 +120,36 @@ class Bench:
         show({"rankwatch": times}, "s")
 
     def step(self) -> None:
-        """The mean time of a 10 ms step, with the two jobs running in turns; then the supervisor's memory and CPU."""
-        arguments = (f"--step-time={self._wait_that_fills(STEP)}", "--save-every=0")
+        """The mean time of a 10 ms step, with both jobs running at once, each on half of the cores."""
+        ranks = len(halves_of_the_cores()[0])
+        arguments = (f"--step-time={self._wait_that_fills(STEP, ranks)}", "--save-every=0")
         times = defaultdict(list)
-        for number in range(self.args.rounds):
-            with self.start("torchrun", *arguments) as bare, self.start("rankwatch", *arguments) as ours:
+        for _ in range(self.args.rounds * 4):
+            with (
+                self.start("torchrun", *arguments, ranks=ranks) as bare,
+                self.start("rankwatch", *arguments, ranks=ranks) as ours,
+            ):
                 ours.wait_for(lambda ours=ours: ours.events("spare_ready"), "the spare", poll=0.5)
-                bare_step, our_step = steps_in_turns([bare, ours], 2 * self.args.step_seconds)
-                times["torchrun"].append(bare_step * 1000)
-                times["rankwatch"].append(our_step * 1000)
-                if number + 1 == self.args.rounds:
-                    send(ours.processes(), signal.SIGCONT)
-                    costs = supervisor_costs(ours, self.args.step_seconds)
+                bare_step, our_step = steps_side_by_side([bare, ours], self.args.step_seconds)
+            times["torchrun"].append(bare_step * 1000)
+            times["rankwatch"].append(our_step * 1000)
         show(times, "ms")
         show_mean("ratio", [ours / bare for ours, bare in zip(times["rankwatch"], times["torchrun"])], "")
-        show(costs, "")
 
-    def _wait_that_fills(self, step: float) -> float:
+    def _wait_that_fills(self, step: float, ranks: int) -> float:
         """How long the job must wait in each step, beside its computing, for a step to take this long."""
-        with self.start("torchrun", f"--step-time={step / 2}", "--save-every=0") as job:
+        guess = 0.8 * step
+        with self.start("torchrun", f"--step-time={guess}", "--save-every=0", ranks=ranks) as job:
             steps = steps_of(job, 0)
             job.wait_for(lambda: len(steps.read()) > 600, "the calibration", poll=0.5)
             first, last = steps.read()[100], steps.read()[-1]
-        return max(step / 2 + step - (last.at - first.at) / (last.number - first.number), 0.0)
+        return max(guess + step - (last.at - first.at) / (last.number - first.number), 0.0)
+
+    def supervisor(self) -> None:
+        """The memory and CPU of the supervisor and its helpers, while two ranks train."""
+        with self.start("rankwatch", "--save-every=0") as job:
+            job.wait_for(lambda: job.events("spare_ready"), "the spare", poll=0.5)
+            show(supervisor_costs(job, self.args.step_seconds), "")
 
     def probe(self) -> None:
         """CPU time added to a step, with both contenders on one core at once so that drift cancels."""
@@ -156,9 +162,7 @@ class Bench:
             ):
                 logs = [steps_of(bare, 0), steps_of(ours, 0)]
                 ours.wait_for(lambda logs=logs: all(len(log.read()) > 500 for log in logs), "the warm-up")
-                for log in logs:
-                    for thread in psutil.Process(log.read()[0].pid).threads():
-                        os.sched_setaffinity(thread.id, {min(os.sched_getaffinity(0))})
+                pin([psutil.Process(log.read()[0].pid) for log in logs], [min(os.sched_getaffinity(0))])
                 firsts = [len(log.read()) for log in logs]
                 time.sleep(self.args.step_seconds / 2)
                 runs = [log.read()[first:] for log, first in zip(logs, firsts)]
@@ -206,7 +210,7 @@ class Bench:
             )
 
 
-MEASURES = ("launch", "probe", "step", "restart", "cold", "trainer", "deadlock", "useful")
+MEASURES = ("launch", "probe", "step", "supervisor", "restart", "cold", "trainer", "deadlock", "useful")
 
 
 def steps_of(job: Job, rank: int) -> Tail:
@@ -217,30 +221,32 @@ def steps_of(job: Job, rank: int) -> Tail:
     return Tail(job.folder / f"steps-{rank}", parse)
 
 
-def send(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        process.send_signal(number)
+def halves_of_the_cores() -> list[list[int]]:
+    cores = sorted(os.sched_getaffinity(0))
+    size = min(len(cores) // 2, 8)
+    if not size:
+        sys.exit("two jobs side by side need two cores")
+    return [cores[:size], cores[size : 2 * size]]
 
 
-def steps_in_turns(jobs: list[Job], seconds: float) -> list[float]:
-    """Each job's mean step time. While one runs, every process of the others is stopped; all are at the end."""
-    trees = [job.processes() for job in jobs]
-    turns: list[list[tuple[float, float]]] = [[] for _ in jobs]
-    for tree in trees:
-        send(tree, signal.SIGSTOP)
-    for _ in range(int(seconds / TURN / len(jobs))):
-        for tree, own in zip(trees, turns):
-            send(tree, signal.SIGCONT)
-            began = time.monotonic()
-            time.sleep(TURN)
-            own.append((began + WAKING, time.monotonic()))
-            send(tree, signal.SIGSTOP)
-    means = []
-    for job, own in zip(jobs, turns):
-        moments = [step.at for step in steps_of(job, 0).read()]
-        runs = [run for begin, end in own if (run := [at for at in moments if begin <= at <= end])]
-        means.append(sum(run[-1] - run[0] for run in runs) / sum(len(run) - 1 for run in runs))
-    return means
+def pin(processes: list[psutil.Process], cores: list[int]) -> None:
+    for thread in (thread for process in processes for thread in process.threads()):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
+
+
+def steps_side_by_side(jobs: list[Job], seconds: float) -> list[float]:
+    """Each job's mean step time. All its processes share its cores, and the two swap cores after every turn."""
+    trees, halves = [job.processes() for job in jobs], halves_of_the_cores()
+    began = time.monotonic()
+    for _ in range(2 * max(1, round(seconds / TURN / 2))):
+        for tree, cores in zip(trees, halves):
+            pin(tree, cores)
+        time.sleep(TURN)
+        halves.reverse()
+    ended = time.monotonic()
+    runs = [[step.at for step in steps_of(job, 0).read() if began <= step.at <= ended] for job in jobs]
+    return [(run[-1] - run[0]) / (len(run) - 1) for run in runs]
 
 
 def supervisor_costs(job: Job, seconds: float) -> dict[str, list[float]]:
