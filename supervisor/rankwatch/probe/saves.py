@@ -46,7 +46,7 @@ class Save:
         self.moment: int = outer.moment if outer else _background_moment(path) if background else protect.moment()
         if not companion:
             loads.before_save()
-            _saved_at = self.moment
+            _saved_at, state.after_step = self.moment, _report_training_on
         if not (framework or opened) and (companion or outer or protect.is_checkpoint_file(path)):
             protect.before_overwrite(path)
         elif not (framework or opened):
@@ -93,7 +93,6 @@ def install() -> None:
     loads.install(torch)
     frameworks.install()
     hooks.when_imported("safetensors.torch", _watch_safetensors)
-    hooks.when_imported("torch.optim.optimizer", _watch_steps)
     state.pulse_readers.append(_add_to_pulse)
     state.requests["keep_in"] = protect.set_place
     os.register_at_fork(after_in_child=_forget_in_child)
@@ -239,23 +238,12 @@ def _watch_safetensors(module: ModuleType) -> None:
     watch(module, "save_file", lambda tensors, filename, *args, **kwargs: {"path": loads.path_of(filename)})
 
 
-def _watch_steps(module: ModuleType) -> None:
-    from . import steps
-
-    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not steps.is_compiling() and _saved_at is not None:
-            hooks.attempt(_report_training_on)
-
-    if hasattr(module, "register_optimizer_step_post_hook"):
-        module.register_optimizer_step_post_hook(after_step)
-
-
 def _report_training_on() -> None:
     """The step after a save shows that the save was whole. The next pulse could be too late to say so."""
     global _saved_at
     end_closed_files()
     if _saved_at is not None and protect.moment() > _saved_at:
-        _saved_at = None
+        _saved_at = state.after_step = None
         link.emit("save_sample", op="stepped", moment=protect.moment(), steps=state.steps)
 
 

@@ -52,3 +52,5 @@ pulse_readers: list[Callable[[dict[str, Any]], None]] = []
 requests: dict[str, Callable[[dict[str, Any]], None]] = {}
 # Run in the main thread before a rank's first optimizer step counts.
 on_first_step: list[Callable[[], None]] = []
+# Run after each step while it is set. A second optimizer hook would cost every step a call.
+after_step: Callable[[], None] | None = None

@@ -28,18 +28,18 @@ def _never_compiling() -> bool:
     return False
 
 
-is_compiling = _never_compiling
+_is_compiling = _never_compiling
 
 
 def _notice_compilation(dynamo: ModuleType) -> None:
-    global is_compiling
+    global _is_compiling
     compiler = getattr(sys.modules["torch"], "compiler", None)
-    is_compiling = getattr(compiler, "is_dynamo_compiling", None) or getattr(dynamo, "is_compiling", _never_compiling)
+    _is_compiling = getattr(compiler, "is_dynamo_compiling", None) or getattr(dynamo, "is_compiling", _never_compiling)
 
 
 def _count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
     # torch.compile would guard on the counter's value and compile the step anew each time.
-    if is_compiling():
+    if _is_compiling():
         return
     if not state.steps:
         hooks.attempt(_first_step)
@@ -47,6 +47,8 @@ def _count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         link.emit("first_step")
     else:
         state.steps += 1
+    if state.after_step is not None:
+        hooks.attempt(state.after_step)
 
 
 def _first_step() -> None:
