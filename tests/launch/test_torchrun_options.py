@@ -175,3 +175,24 @@ def test_the_launchers_own_max_restarts_becomes_ours(tmp_path):
     job = run(tmp_path, "torchrun", "--standalone", "--max-r=1", "--no-python", "sh", "-c", fail)
 
     assert (job.stdout, job.verdicts) == ("0\n0\n", [("killed", [0])] * 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        (["stauts"], "status"),
+        (["reprot", "job.log"], "report"),
+        (["--nnodes=1", "--hang-timout=9", "x.py"], "--hang-timeout"),
+    ],
+)
+def test_a_misspelling_is_refused_before_a_run_begins(tmp_path, words, meant):
+    job = run(tmp_path, *words)
+    assert job.status == 2 and f"did you mean '{meant}'" in job.stderr
+    assert not job.run_dir.exists()
+
+
+def test_what_only_resembles_a_misspelling_goes_to_torchrun(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "reports").touch()
+    for words in (["reports"], ["report.py"], ["-m", "demos"], ["--a-new-option=1", "x.py"]):
+        assert parse(words).argv[-len(words) :] == words

@@ -1,1 +1,3 @@
 """Arguments in, exit status out."""
+
+SUBCOMMANDS = ("report", "status", "doctor", "explain", "demo")

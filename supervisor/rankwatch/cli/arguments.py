@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rankwatch.cli import SUBCOMMANDS
 from rankwatch.errors import RankwatchError
 from rankwatch.launch.command import is_python, torchrun
 from rankwatch.launch.options import TABLES, read_option
@@ -43,6 +45,8 @@ def parse(words: list[str]) -> Invocation:
         elif option := read_option(words, index, TABLES["torchrun"]):
             if option.name == "help":
                 return Invocation(flags, [])
+            if not TABLES["torchrun"].resolve(option.name):
+                _refuse_misspelling(spelling, (f"--{ours.replace('_', '-')}" for ours in OUR_OPTIONS))
             passed_on += words[index : option.end]
             index = option.end
         else:
@@ -55,4 +59,19 @@ def parse(words: list[str]) -> Invocation:
             return Invocation(flags, rest[1:])
         if launcher_of(rest[0], rest[1:])[0] or (is_python(rest[0]) and not os.environ.get("PET_NO_PYTHON")):
             return Invocation(flags, rest)
+        if _cannot_be_a_script(rest[0]):
+            _refuse_misspelling(rest[0], SUBCOMMANDS)
     return Invocation(flags, [*torchrun(), *passed_on, *rest])
+
+
+def _cannot_be_a_script(word: str) -> bool:
+    names_a_module_or_program = os.environ.get("PET_MODULE") or os.environ.get("PET_NO_PYTHON")
+    return word.isalpha() and not os.path.exists(word) and not names_a_module_or_program
+
+
+def _refuse_misspelling(word: str, known: Iterable[str]) -> None:
+    """Any other unknown word is torchrun's to judge, since a newer one may know it."""
+    import difflib
+
+    for meant in difflib.get_close_matches(word, list(known), n=1, cutoff=0.8):
+        raise RankwatchError(f"'{word}' is not known; did you mean '{meant}'?")

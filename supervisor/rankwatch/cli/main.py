@@ -8,9 +8,8 @@ import os
 import sys
 
 from rankwatch import __version__
+from rankwatch.cli import SUBCOMMANDS
 from rankwatch.errors import RankwatchError
-
-_SUBCOMMANDS = ("report", "status", "doctor", "explain", "demo")
 
 USAGE = """\
 usage: rankwatch [options] [torchrun options] train.py [args]   in place of torchrun
@@ -40,7 +39,7 @@ Every other option before the script goes to torchrun; see `torchrun --help`.
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     try:
-        if words and words[0] in _SUBCOMMANDS:
+        if words and words[0] in SUBCOMMANDS:
             status = int(importlib.import_module(f"rankwatch.cli.{words[0]}").main(words[1:]))
             sys.stdout.flush()
             return status
