@@ -89,6 +89,12 @@ def test_features_hear_of_every_checkpoint_though_the_journal_thins_them_out(ben
     assert len(journalled) < len(events)
 
 
+def test_a_checkpoint_is_dated_by_its_save_and_not_by_its_check(bench):
+    bench.run(script(until=2))
+    (event,) = [event for event in bench.emitted if event["kind"] == "checkpoint"]
+    assert event["saved_t"] == pytest.approx(os.path.getmtime(event["path"]), abs=0.5)
+
+
 def test_doing_the_same_epoch_again_and_again_is_no_advance(bench):
     def same_epoch(step, state):
         torch.save({**state, "step": 1}, "out/last.pt")

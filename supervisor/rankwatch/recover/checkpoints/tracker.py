@@ -168,6 +168,8 @@ class Tracker:
             return
         self._announced.append(burst.name)
         facts = {"path": best.path, "steps": best.steps, "global_step": best.step, "full": best.full}
+        # The check can come seconds after the save.
+        facts["saved_t"] = time.time() - (time.monotonic() - burst.touched_at)
         self._job.emit("checkpoint", **facts, **({} if self._may_journal(burst.began_at) else {"unrecorded": True}))
 
     def _may_journal(self, now: float) -> bool:
