@@ -52,6 +52,12 @@ def test_what_the_counters_and_the_last_sample_make_of_an_end(verdict, last, mea
     assert (result.cause, result.ranks, result.confidence) == (cause, [1], confidence)
 
 
+@pytest.mark.parametrize(("oom_kills", "ruled_out"), [(0, True), (None, False)])
+def test_the_advice_does_not_send_anyone_after_an_oom_killer_that_was_ruled_out(oom_kills, ruled_out):
+    verdict = refined(Verdict("killed", [1], advice=["Look in dmesg."]), sample(0), oom_kills=oom_kills)
+    assert ("dmesg" not in " ".join(verdict.advice)) == ruled_out
+
+
 def test_the_evidence_is_from_before_the_kill_freed_memory():
     verdict = refined(Verdict("killed", [1]), sample(0, each=3.4), sample(1, each=0, count=0), oom_kills=1)
     assert "62.4 GiB of the limit of 64 GiB in use" in verdict.evidence[-1].text

@@ -16,6 +16,10 @@ OOM_KILL_SEEN_WITHIN = 60.0
 _LAST_MOMENTS = 30.0
 _FULL = 0.95
 _SPARE_DESCRIPTORS = 4  # the call that failed has closed those that it had got
+_KILLED_FROM_OUTSIDE = (
+    "It was not the kernel's OOM killer. Look for a `kill -9` or `pkill` by a person or a clean-up script, "
+    "and in the logs of the scheduler, earlyoom or systemd-oomd."
+)
 _OTHER_END = re.compile(r"killed by signal: (?!Killed)|with exit code|SIG(?!KILL)[A-Z]{3,4}\b")
 
 
@@ -88,6 +92,8 @@ def _judge_sigkill(verdict: Verdict, measured: Measurements) -> None:
     else:
         if measured.oom_kills == 0:
             verdict.evidence.append(Evidence("The kernel counted no OOM kill", _counter_source(measured)))
+            if verdict.cause == "killed":
+                verdict.advice = [_KILLED_FROM_OUTSIDE]
         if verdict.cause == "killed" and sample is not None:
             verdict.evidence.append(_memory_in_use(sample))
         return
