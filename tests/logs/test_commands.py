@@ -27,7 +27,9 @@ def test_report_as_text_keeps_control_characters_from_the_terminal(log, capsys):
 
 def test_report_as_json_and_html(log, capsys):
     assert report.main(["--json", "job.log", "--html", "page.html"]) == 0
-    printed = json.loads(capsys.readouterr().out)
+    output = capsys.readouterr()
+    assert output.err == "rankwatch: wrote page.html\n"
+    printed = json.loads(output.out)
     assert (printed["outcome"], printed["cause"], printed["ranks"]) == ("failed", "user_exception", [1])
     assert "&lt;b&gt;" in (log.parent / "page.html").read_text()
 

@@ -137,7 +137,13 @@ def test_a_script_of_two_stages_finishes_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("args", "reason"), [([], "no run in"), (["missing"], "No such file"), (["."], "is not a run folder")]
+    ("args", "reason"),
+    [
+        ([], "no run in"),
+        (["missing"], "No such file"),
+        (["."], "is not a run folder"),
+        ([__file__], "rankwatch report"),
+    ],
 )
 def test_what_is_not_a_run_gets_a_clear_error(tmp_path, args, reason):
     result = rankwatch("status", *args, cwd=tmp_path, capture_output=True, text=True)

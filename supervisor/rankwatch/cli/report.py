@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 from rankwatch.errors import RankwatchError
@@ -59,7 +60,9 @@ def _load(paths: list[str], config: str | None) -> tuple[Report, Path | None]:
 
 def _write_page(report: Report, page: Path, run_dir: Path | None, inputs: list[str]) -> None:
     from rankwatch.report.html import write_html
+    from rankwatch.text import printable
 
     if any(page.resolve() == Path(path).resolve() for path in inputs):
         raise RankwatchError(f"--html {page} would overwrite the log")
     write_html(report, page, run_dir)
+    print(f"rankwatch: wrote {printable(str(page))}", file=sys.stderr)

@@ -39,6 +39,8 @@ def main(argv: list[str]) -> int:
 def _find_run(given: str | None) -> Path:
     if given is None:
         return newest_run()
+    if os.path.isfile(given):
+        raise RankwatchError(f"{given} is a file, not a run folder; `rankwatch report` explains a log")
     try:
         os.listdir(given)
     except OSError as error:

@@ -67,7 +67,7 @@ def newest_run() -> Path:
         return Path(configured)
     with contextlib.suppress(OSError, ValueError):
         return max((folder for folder in RUNS.iterdir() if is_run_folder(folder)), key=_start_time)
-    raise RankwatchError(f"no run in ./{RUNS}/: name a run folder or a log")
+    raise RankwatchError(f"no run in ./{RUNS}/: name a run folder, or give a log to `rankwatch report`")
 
 
 def _start_time(folder: Path) -> float:

@@ -96,7 +96,7 @@ def _attempt_row(attempt: Attempt) -> str:
         parts.append(f"from {_relative(attempt.resumed_from)}")
     parts += [f"{name} {value}" for name, value in attempt.changes.items()]
     if attempt.recovery:
-        phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in attempt.recovery.items())
+        phases = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in attempt.recovery.items())
         parts.append(f"back in {duration(sum(attempt.recovery.values()))} ({phases})")
     return f"  {attempt.number}: {'; '.join(parts)}"
 
