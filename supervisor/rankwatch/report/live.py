@@ -70,7 +70,7 @@ class LiveStatus(Feature):
                     self._rates[event["rank"]] = StepRate()
                 self._rates[event["rank"]].add(event["at"], event["progress"]["steps"])
         elif kind == "checkpoint":
-            saved = round(event.get("saved_t", event["t"]), 2)
+            saved = round(event.get("saved_t") or event["t"], 2)
             self._series.add_checkpoint(Checkpoint(saved, event["path"], event.get("global_step")))
         elif kind in ("fault", "stop_requested"):
             self._state = "stopping"
