@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 _NOT_THE_REPORTERS = (*ECHOES, "collective_timeout", "collective_mismatch", "terminated", "port_in_use")
 # The output may know better: an abort hides a CUDA error or a watchdog, and a status alone says nothing.
 _VAGUE = ("aborted", "unknown", "killed", "terminated")
+# A rank can notice its launcher's death a moment before we do.
+_NOTICE_LAG = 1.0
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ def judge_attempt(
     own = [(fault, verdict) for fault, verdict in judged if verdict.cause not in ECHOES]
     if not own:
         fault, echo = judged[0]
+        if _launcher_died_first(attempt, fault):
+            return _judge_command(attempt, from_output, signatures), []
         return _left_early(attempt, fault, echo) or _with_output(echo, from_output), []
 
     fault, verdict = own[0]
@@ -143,6 +147,14 @@ def _with_output(verdict: Verdict, from_output: Verdict | None) -> Verdict:
         from_output.frame = from_output.frame or verdict.frame
     from_output.evidence += verdict.evidence[:1]
     return from_output
+
+
+def _launcher_died_first(attempt: AttemptState, fault: Fault) -> bool:
+    """The launcher holds the store, so its death reaches the ranks as a broken connection."""
+    root = attempt.processes.get(attempt.root_pid or 0)
+    if root is None or root.role != "launcher" or root.gone_at is None or (attempt.status or 0) >= 0:
+        return False
+    return root.gone_at < fault.at + _NOTICE_LAG and not _was_told_to_end(root, root.gone_at)
 
 
 def _left_early(attempt: AttemptState, fault: Fault, echo: Verdict) -> Verdict | None:

@@ -1,0 +1,61 @@
+"""Which comes first, when a launcher and its ranks fail within moments of each other."""
+
+import signal
+
+import pytest
+
+from rankwatch.diagnose.failures import judge_attempt
+from rankwatch.recover.plan import Plan
+from rankwatch.watch.state import AttemptState, Process
+
+LAUNCHER, RANK = 100, 101
+FRAMES = [
+    ["train.py", 55, "main", 'dist.init_process_group("gloo")'],
+    ["site-packages/torch/distributed/distributed_c10d.py", 1899, "init_process_group", "_new_process_group_helper("],
+]
+STORE_LOST = (
+    "torch.distributed.DistNetworkError: Failed to recv, got 0 bytes. "
+    "Connection was likely closed. Did the remote server shutdown or crash?"
+)
+PEER_LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [127.0.0.1]:4021"
+
+
+def judge(error, launcher_ends_after, status=-signal.SIGKILL, ended_by_us=False):
+    attempt = AttemptState(1, Plan(), 0, root_pid=LAUNCHER)
+    attempt.processes[LAUNCHER] = Process(LAUNCHER, "launcher", 1, "python", 0)
+    attempt.processes[RANK] = attempt.ranks[0] = Process(RANK, "rank", LAUNCHER, "python", 0, rank=0)
+    stack = "".join(
+        f'  File "{file}", line {line}, in {function}\n    {code}\n' for file, line, function, code in FRAMES
+    )
+    text = f"Traceback (most recent call last):\n{stack}{error}\n"
+    attempt.apply({"kind": "exception", "pid": RANK, "at": 10, "text": text, "frames": FRAMES})
+    if ended_by_us:
+        attempt.apply({"kind": "signal_sent", "target": LAUNCHER, "signal": -status, "at": 10.01})
+    attempt.apply({"kind": "exited", "child": LAUNCHER, "status": status, "at": 10 + launcher_ends_after})
+    return judge_attempt(attempt, None)[0]
+
+
+@pytest.mark.parametrize("error", [STORE_LOST, PEER_LOST], ids=["store", "peer"])
+@pytest.mark.parametrize("launcher_ends_after", [-0.01, 0.05])
+def test_a_killed_launcher_is_the_cause_of_its_ranks_broken_connections(error, launcher_ends_after):
+    verdict = judge(error, launcher_ends_after)
+
+    assert (verdict.cause, verdict.ranks, verdict.summary) == ("killed", [], "The launcher was ended by SIGKILL.")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"launcher_ends_after": 5},
+        {"launcher_ends_after": 0.05, "status": 1},
+        {"launcher_ends_after": 0.05, "ended_by_us": True},
+    ],
+)
+def test_a_launcher_that_ends_in_the_wake_of_a_broken_connection_is_not_blamed(ending):
+    assert judge(STORE_LOST, **ending).cause == "rendezvous_failed"
+
+
+def test_a_ranks_own_error_outranks_its_launchers_death():
+    verdict = judge("ValueError: the loss is not finite", launcher_ends_after=0.05)
+
+    assert (verdict.cause, verdict.ranks) == ("user_exception", [0])
