@@ -1,5 +1,6 @@
 """A real SLURM cluster for one test, and the jobs submitted to it."""
 
+import fcntl
 import json
 import os
 import re
@@ -29,7 +30,9 @@ class Lab:
 
     def __enter__(self):
         try:
-            up = self.run(self._program, "up", self._nodes, check=False)
+            with open(self._program) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)  # the first start installs SLURM, and apt refuses two at once
+                up = self.run(self._program, "up", self._nodes, check=False)
         except BaseException:
             self.run(self._program, "down")
             raise
