@@ -101,6 +101,8 @@ def test_a_job_outlives_a_silent_supervisor(nodes):
     nodes.wait_until_training(*runs)
     runs[1].process.send_signal(signal.SIGSTOP)
     runs[0].wait_for(lambda: "lost contact with the supervisor of node 1 (node1)" in runs[0].stderr, "the warning")
+    # Long enough that the first thing it reads on waking is the news of its own silence.
+    nodes.wait_until_training(*runs, steps=steps_taken(nodes.folder) + 30)
     runs[1].process.send_signal(signal.SIGCONT)
     nodes.wait_until_training(*runs, steps=steps_taken(nodes.folder) + 30)
     ask_for(nodes, "stop")

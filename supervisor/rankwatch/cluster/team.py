@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,7 @@ from rankwatch.watch.output_log import own_signatures
 from rankwatch.watch.state import Event
 
 _AT_WORK = ("training", "working", "saving", "loading data")
+_SUSPENDED_AFTER = 3.0  # without a tick
 
 
 class Team(Feature):
@@ -37,6 +39,7 @@ class Team(Feature):
         self._verdict = Verdict("none")
         self._plan = Plan()
         self._outlived: set[str] = set()  # silent members without which the job went on
+        self._ticked_at = self._woke_at = -math.inf
         self._unknown_handover = ""
         self._has_seen_script = False
         membership = membership_of(job.command, job.settings)
@@ -83,6 +86,7 @@ class Team(Feature):
 
     def attempt_started(self) -> None:
         self._in_use = self._running = True
+        self._ticked_at = time.monotonic()
         if self._contact is not None:
             self._contact.begin_round()
 
@@ -195,12 +199,17 @@ class Team(Feature):
     def _mind_the_silent(self, contact: Contact, now: float) -> None:
         """A supervisor's silence ends the attempt only if the ranks here have come to a halt too."""
         attempt, silent = self.job.attempt, contact.silent
+        recent = self.job.settings.node_timeout / 4
+        if now - self._ticked_at > _SUSPENDED_AFTER:
+            self._woke_at = now
+        self._ticked_at = now
         self._outlived &= set(silent)
-        if not set(silent) - self._outlived or not self._is_coupled(contact):
+        # Just after a suspension the silence is likely our own, and the ranks' latest pulses are still unread.
+        if not set(silent) - self._outlived or not self._is_coupled(contact) or now - self._woke_at < recent:
             return
         activity = (attempt.latest("activity_sample") or {}).get("ranks", {})
         latest = max((rank.progress_at or 0 for rank in attempt.ranks.values()), default=0)
-        if latest and now - latest < self.job.settings.node_timeout / 4:
+        if latest and now - latest < recent:
             self._outlived.update(silent)
             contact.say_once(
                 f"warning: lost contact with the supervisor of {', '.join(silent)}. "
