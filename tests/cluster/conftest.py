@@ -17,8 +17,8 @@ class Nodes:
         meeting = ("--master_addr=127.0.0.1", f"--master_port={self.port}")
         return f"--nnodes={count}", f"--node_rank={index}", *meeting, "--nproc_per_node=1"
 
-    def c10d(self, count="2"):
-        meeting = ("--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{self.port}", "--local_addr=127.0.0.1")
+    def c10d(self, count="2", address="127.0.0.1"):
+        meeting = ("--rdzv_backend=c10d", f"--rdzv_endpoint=127.0.0.1:{self.port}", f"--local_addr={address}")
         return f"--nnodes={count}", *meeting, "--rdzv_conf=last_call_timeout=1", "--nproc_per_node=1"
 
     def start(self, index, *args, launcher=None, script=TRAIN, **env):

@@ -82,7 +82,8 @@ def test_a_save_on_the_first_node_finishes_after_a_crash_on_the_second(nodes, un
 @pytest.mark.slow
 @pytest.mark.usefixtures("cold_and_warm")
 def test_c10d_rendezvous(nodes, undisturbed):
-    runs = nodes.pair("--fault=kill:1:8", launcher=nodes.c10d())
+    # The rendezvous numbers nodes by address, and equal addresses by process id, which differs between attempts.
+    runs = [nodes.start(n, "--fault=kill:1:8", launcher=nodes.c10d(address=f"127.0.0.{n + 1}")) for n in range(2)]
     assert_recovered(nodes, runs, "killed", undisturbed)
 
 

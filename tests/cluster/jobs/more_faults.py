@@ -20,7 +20,6 @@ def evaluate():
     end = time.monotonic() + 1.5 * float(os.environ["TIMEOUT"])
     while time.monotonic() < end:
         sum(range(20_000))
-        time.sleep(0.01)
 
 
 class Slow:
