@@ -279,7 +279,7 @@ class AttemptLoop:
         stage, attempt = self.stage, self.stage.attempt
         if stage.stop_signal is None and stage.command.kind != "script":
             stage.handle_until(lambda: attempt.status is not None or stage.holder_gone, _LAUNCHER_GRACE)
-        root = attempt.processes.get(attempt.root_pid or 0)
+        root = attempt.root
         we_stopped_it = root is not None and bool(root.signals) and not stage.ended_by_script
         status = 1 if we_stopped_it else attempt.status or 1
         shutdown.kill_everything(stage)

@@ -151,7 +151,7 @@ def _with_output(verdict: Verdict, from_output: Verdict | None) -> Verdict:
 
 def _launcher_died_first(attempt: AttemptState, fault: Fault) -> bool:
     """The launcher holds the store, so its death reaches the ranks as a broken connection."""
-    root = attempt.processes.get(attempt.root_pid or 0)
+    root = attempt.root
     if root is None or root.role != "launcher" or root.gone_at is None or (attempt.status or 0) >= 0:
         return False
     return root.gone_at < fault.at + _NOTICE_LAG and not _was_told_to_end(root, root.gone_at)
@@ -183,7 +183,7 @@ def _judge_command(attempt: AttemptState, from_output: Verdict | None, signature
     from rankwatch.diagnose.logs import judge_signal
 
     status = attempt.status or 0
-    root = attempt.processes.get(attempt.root_pid or 0)
+    root = attempt.root
     subject = "The launcher" if root is not None and root.role == "launcher" else "The command"
     if status < 0:
         verdict = judge_signal(-status, None, root.dump if root else "")

@@ -82,6 +82,11 @@ class AttemptState:
     _recent: dict[str, deque[Event]] = field(default_factory=dict)
 
     @property
+    def root(self) -> Process | None:
+        """The command's own process, if the probe has spoken in it."""
+        return self.processes.get(self.root_pid or 0)
+
+    @property
     def steps(self) -> int | None:
         return max((rank.steps for rank in self.ranks.values()), default=None)
 
