@@ -87,4 +87,4 @@ write_weights(model)
 if "RANK" in os.environ:
     dist.destroy_process_group()
 if args.dcp == "async":
-    os._exit(0)  # after an async save, torch now and then aborts as the interpreter ends, with or without rankwatch
+    os._exit(0)  # after an async save, torch can abort as the interpreter ends, even under bare torchrun
