@@ -5,6 +5,7 @@ Run as a program, this is `rankwatch` on that machine, whose state it then reads
 """
 
 import ctypes
+import itertools
 import json
 import os
 import sys
@@ -54,7 +55,8 @@ class Library:
         self.init_error = 0
         self.release = threading.Event()  # lets the calls that hang return
         self.calls = []
-        self._listening = {}  # how many of each GPU's Xids have been delivered
+        self._event_sets = {}  # by address: how many of each GPU's Xids the set has delivered
+        self._set_addresses = itertools.count(0x9000)
 
     @property
     def gpus(self):
@@ -155,21 +157,23 @@ class Library:
         _set(number, 0)
 
     def _EventSetCreate(self, events):
-        _point(events, 0x9000)
+        address = next(self._set_addresses)
+        self._event_sets[address] = {}
+        _point(events, address)
 
     def _EventSetFree(self, events):
-        self._listening.clear()
+        del self._event_sets[_address(events)]
 
     def _DeviceRegisterEvents(self, handle, kinds, events):
         gpu = self._device(handle, "DeviceRegisterEvents")
         if kinds.value & pynvml.nvmlEventTypeXidCriticalError:
-            self._listening[gpu["index"]] = len(gpu["xids"])
+            self._event_sets[_address(events)][gpu["index"]] = len(gpu["xids"])
 
     def _EventSetWait(self, events, data, timeout):
-        gpus = self.gpus
-        for index, delivered in self._listening.items():
+        gpus, listening = self.gpus, self._event_sets[_address(events)]
+        for index, delivered in listening.items():
             if delivered < len(gpus[index]["xids"]):
-                self._listening[index] += 1
+                listening[index] += 1
                 data._obj.device = ctypes.cast(0x1000 + 16 * index, pynvml.c_nvmlDevice_t)
                 data._obj.eventType = pynvml.nvmlEventTypeXidCriticalError
                 data._obj.eventData = gpus[index]["xids"][delivered]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import time
 
 import pynvml
@@ -22,6 +23,8 @@ def machine(monkeypatch):
     library = Library().install(monkeypatch.setattr)
     yield library
     library.release.set()
+    # A thread that outlived the test would make its last calls on the next test's machine.
+    wait_until(lambda: not any(thread.name.startswith("nvml") for thread in threading.enumerate()), "NVML's threads")
 
 
 class Watched:
@@ -247,6 +250,14 @@ def test_a_hardware_fault_is_the_cause_and_its_rank_the_culprit(start, change, e
     verdict = job.watch.refine(Verdict("nccl_error", [0]))
     assert (verdict.cause, verdict.ranks, verdict.hosts) == ("gpu_hardware", [1], ["node1"])
     assert evidence in verdict.evidence[0].text
+
+
+def test_a_stage_that_ends_leaves_another_listening(start):
+    ended, job = start(), two_ranks(start)
+    ended.watch.close()
+    wait_until(lambda: [thread.name for thread in threading.enumerate()].count("nvml") == 1, "the first watch's end")
+    job.gpus[5]["xids"].append(48)
+    assert job.look() == [("gpu_hardware", [1])]
 
 
 @pytest.mark.parametrize("xid", [13, 31, 43])
