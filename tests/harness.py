@@ -34,7 +34,8 @@ def free_port():
 
 
 def environment(**extra):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RANKWATCH_", "_RANKWATCH_", "PET_"))}
+    left_out = ("RANKWATCH_", "_RANKWATCH_", "PET_", "PYTHONPATH")
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(left_out)}
     return {**inherited, "PATH": f"{BIN}:{os.environ['PATH']}", **VARIABLES, **{k: str(v) for k, v in extra.items()}}
 
 
