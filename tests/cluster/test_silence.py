@@ -1,0 +1,59 @@
+"""When another supervisor's silence ends the attempt, on a clock that the test moves."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from rankwatch.cluster import team
+from resource_tools import RecordingJob
+
+NODE_TIMEOUT = 16
+LAST_STEP_AT = 1000.0
+
+
+@pytest.fixture
+def node(monkeypatch):
+    """A node whose rank has just taken a step. `tick(second)` is that long after the step."""
+    monkeypatch.setattr(team, "membership_of", lambda command, settings: None)
+    job = RecordingJob(node_timeout=NODE_TIMEOUT)
+    job.add_rank(0, 100)
+    rank = job.attempt.ranks[0]
+    rank.progress_at = LAST_STEP_AT
+    contact = SimpleNamespace(silent=[], membership=SimpleNamespace(member_word="node"), say_once=job.say)
+    member = team.Team(job)
+    member.attempt_started()
+
+    def tick(second):
+        member._mind_the_silent(contact, LAST_STEP_AT + second)
+
+    tick(0)
+    return SimpleNamespace(job=job, rank=rank, contact=contact, tick=tick)
+
+
+def test_silence_ends_an_attempt_whose_ranks_have_halted(node):
+    for second in range(1, NODE_TIMEOUT):
+        node.tick(second)
+    assert node.job.ended == []
+    node.contact.silent = ["node 1"]
+    node.tick(NODE_TIMEOUT)
+    assert len(node.job.ended) == 1
+
+
+def test_a_woken_supervisor_hears_its_ranks_before_it_judges(node):
+    node.contact.silent = ["node 1"]
+    node.tick(60)
+    node.rank.progress_at = LAST_STEP_AT + 60
+    for second in range(61, 70):
+        node.tick(second)
+        node.rank.progress_at += 1
+    assert node.job.ended == []
+    assert len(node.job.said) == 1 and "The job goes on" in node.job.said[0]
+
+
+def test_a_suspension_only_delays_the_end_of_a_halted_attempt(node):
+    node.contact.silent = ["node 1"]
+    for second in range(60, 60 + NODE_TIMEOUT // 4):
+        node.tick(second)
+    assert node.job.ended == []
+    node.tick(60 + NODE_TIMEOUT // 4)
+    assert len(node.job.ended) == 1
