@@ -107,6 +107,20 @@ def test_a_dead_spare_means_a_cold_start(tmp_path):
     assert "starting cold: the spare has died" in job.stderr
 
 
+def test_a_fault_before_auto_wants_a_spare_says_so(tmp_path):
+    dies_once = """
+import os, torch
+torch.optim.SGD([torch.zeros(1)], lr=1).step()
+if not os.path.exists("died"):
+    open("died", "w").close()
+    os.kill(os.getpid(), 9)
+"""
+    job = run(tmp_path, "--warm-restart=auto", "python", "-c", dies_once)
+
+    assert job.verdicts == [("killed", [0]), ("none", [])]
+    assert job.stderr.count("starting cold: the job had not been training long enough for a spare") == 1
+
+
 @pytest.mark.parametrize(
     ("text", "reason"), [("import random; random.random()", "draws random numbers"), ("import mine", "needs mine")]
 )

@@ -127,7 +127,7 @@ class Spares(Feature):
                 self._release(spare, command)
                 return spare.launch
             self._drop(objection or "the spare had only just been started", 0.0)
-        if self._wanted and self._why_cold and (not self._auto or self._next_try):
+        if self._wanted and self._why_cold:
             self.job.say(f"starting cold: {self._why_cold}")
         return None
 
