@@ -196,6 +196,8 @@ class AttemptLoop:
         stage.handle_until(lambda: stage.run.output.drained, _OUTPUT_GRACE)
         from_output = None if stage.shares_output else stage.output_log.verdict()
         verdict, findings = failures.judge_attempt(attempt, from_output, signatures)
+        if verdict.ranks and attempt.ranks.keys() >= set(verdict.ranks):
+            failures.name_host(verdict, stage.host)
         for finding in findings:
             stage.warn(finding, f"attempt {attempt.number}")
         return verdict

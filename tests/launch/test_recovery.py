@@ -125,6 +125,23 @@ def test_no_restarts_only_diagnoses_and_blames_the_rank_that_left(tmp_path):
     assert "--max-restarts is 0" in job.stderr
 
 
+@pytest.mark.parametrize("ending", ["raise", "traceback.print_exc(); sys.exit(1)"])
+def test_a_broken_gpus_node_has_the_name_that_slurm_knows(tmp_path, ending):
+    (tmp_path / "ecc.py").write_text(
+        f"""
+import sys, traceback
+try:
+    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+except RuntimeError:
+    {ending}
+"""
+    )
+    job = run(tmp_path, "--standalone", "--local_addr=127.0.0.1", "ecc.py", env={"SLURMD_NODENAME": "gpu07"})
+
+    assert (job.verdicts, job.report["hosts"]) == ([("gpu_hardware", [0])], ["gpu07"])
+    assert "sbatch --exclude=gpu07)" in job.stderr
+
+
 def test_restarts_are_counted_and_early_deaths_back_off(tmp_path):
     (tmp_path / "die.py").write_text("import os, rankwatch\nrankwatch.expect_pause(1)\nos.kill(os.getpid(), 9)\n")
     job = run(tmp_path, "--max-restarts=2", "--", "python", "die.py")

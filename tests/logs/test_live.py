@@ -110,6 +110,7 @@ def test_the_users_frame_is_none_of_ours_or_the_libraries():
 def test_advice_follows_the_evidence():
     assert "minutes=40" in advise(Verdict("collective_timeout", [1], details={"timeout_s": 600}))[0]
     assert "--exclude=n7" in advise(Verdict("gpu_hardware", [1], hosts=["n7"]))[0]
+    assert "--exclude=NODE" in advise(Verdict("gpu_hardware", [1], hosts=["localhost"]))[0]
     assert "expandable_segments" not in str(judge_exception(traceback(OOM), 0).advice)
     fragmented = traceback(f"{OOM}, and 9.50 GiB is reserved by PyTorch but unallocated")
     assert "expandable_segments" in judge_exception(fragmented, 0).advice[0]

@@ -104,6 +104,16 @@ def judge_attempt(
     return (verdict if fault.process.exception else _with_output(verdict, from_output)), findings
 
 
+def name_host(verdict: Verdict, host: str) -> None:
+    """The output has the resolver's name for this machine, perhaps "localhost", which SLURM would not know."""
+    from rankwatch.diagnose.logs import advise
+
+    has_usual_advice = verdict.advice == advise(verdict)
+    verdict.hosts = [host]
+    if has_usual_advice:
+        verdict.advice = advise(verdict)
+
+
 def _judge(process: Process, signatures: Sequence[Signature]) -> Verdict:
     from rankwatch.diagnose.logs import judge_exception, judge_signal
 

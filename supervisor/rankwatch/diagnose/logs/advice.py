@@ -154,7 +154,7 @@ def _port_in_use(verdict: Verdict) -> list[str]:
 
 
 def _bad_node(verdict: Verdict) -> list[str]:
-    nodes = verdict.details.get("node") or ",".join(verdict.hosts) or "NODE"
+    nodes = verdict.details.get("node") or ",".join(host for host in verdict.hosts if host != "localhost") or "NODE"
     return [f"Resume on other nodes (sbatch --exclude={nodes}), and tell the cluster's administrators."]
 
 
