@@ -200,14 +200,13 @@ class Bench:
                         kills += 1
                 time.sleep(max(began + self.args.useful_seconds - time.monotonic(), 0))
                 steps = first.read()
-            # A step that was taken again counts once, and for no more than a usual step's time.
-            gaps = {new.number: new.at - old.at for old, new in zip(steps, steps[1:]) if new.pid == old.pid}
-            usual = statistics.median(gaps.values())
-            by_time, by_steps = sum(gaps.values()), steps[-1].number * usual
-            print(
-                f"  {contender:16} {by_time / self.args.useful_seconds:6.1%} by time, "
-                f"{by_steps / self.args.useful_seconds:6.1%} at the median step time; {kills} kills"
-            )
+                spares = [
+                    (job.events("first_step", ready["attempt"])[0]["at"], ready["at"])
+                    for ready in job.events("spare_ready")
+                ]
+            print(f"  {contender}, {kills} kills")
+            for name, seconds in account_for_time(steps, spares).items():
+                print(f"    {name:36} {seconds / self.args.useful_seconds:6.1%}")
 
 
 MEASURES = ("launch", "probe", "step", "supervisor", "restart", "cold", "trainer", "deadlock", "useful")
@@ -219,6 +218,23 @@ def steps_of(job: Job, rank: int) -> Tail:
         return Step(int(pid), int(number), float(at), float(cpu))
 
     return Tail(job.folder / f"steps-{rank}", parse)
+
+
+def account_for_time(steps: list[Step], spares: list[tuple[float, float]]) -> dict[str, float]:
+    """Seconds by what they went on. `spares` has the start and the end of each spare's imports."""
+    pairs = list(zip(steps, steps[1:]))
+    taken = [(new, new.at - old.at) for old, new in pairs if new.pid == old.pid]
+    kept = list({step.number: (step, took) for step, took in taken}.values())  # a step taken again counts once
+    useful, usual = sum(took for _, took in kept), statistics.median(took for _, took in kept)
+    beside_spare = sum(took - usual for step, took in kept if any(start < step.at <= end for start, end in spares))
+    return {
+        "steps that were kept": useful,
+        "  at the median step time": len(kept) * usual,
+        "  beyond it, while a spare imported": beside_spare,
+        "  beyond it, at other times": useful - len(kept) * usual - beside_spare,
+        "steps that were lost": sum(took for _, took in taken) - useful,
+        "restarts": sum(new.at - old.at for old, new in pairs if new.pid != old.pid),
+    }
 
 
 def halves_of_the_cores() -> list[list[int]]:
