@@ -86,5 +86,4 @@ if pending is not None:
 write_weights(model)
 if "RANK" in os.environ:
     dist.destroy_process_group()
-if args.dcp == "async":
-    os._exit(0)  # after an async save, torch can abort as the interpreter ends, even under bare torchrun
+    os._exit(0)  # a gloo thread that frees the last collective's tensors as Python shuts down aborts the process
