@@ -142,6 +142,15 @@ except RuntimeError:
     assert "sbatch --exclude=gpu07)" in job.stderr
 
 
+@pytest.mark.parametrize(("last_line", "is_late"), [("kept = Crash()", True), ("Crash()", False)])
+def test_a_crash_after_the_scripts_last_line_is_called_that(tmp_path, last_line, is_late):
+    script = f"import os, rankwatch\nrankwatch.heartbeat()\nclass Crash: __del__ = os.abort\n{last_line}"
+    job = run(tmp_path, "--max-restarts=0", "python", "-c", script)
+
+    assert job.verdicts == [("aborted", [0])]
+    assert ("The script had already ended" in job.stderr) == is_late
+
+
 def test_restarts_are_counted_and_early_deaths_back_off(tmp_path):
     (tmp_path / "die.py").write_text("import os, rankwatch\nrankwatch.expect_pause(1)\nos.kill(os.getpid(), 9)\n")
     job = run(tmp_path, "--max-restarts=2", "--", "python", "die.py")

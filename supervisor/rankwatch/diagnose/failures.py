@@ -123,7 +123,10 @@ def _judge(process: Process, signatures: Sequence[Signature]) -> Verdict:
         return judge_exception(process.exception["text"], rank, frames, signatures)
     status = process.status or 0
     if status < 0:
-        return judge_signal(-status, rank, process.dump)
+        verdict = judge_signal(-status, rank, process.dump)
+        if process.exiting and verdict.cause in ("aborted", "segfault"):
+            verdict.notes.append("The script had already ended: the crash came while Python was shutting down.")
+        return verdict
     return _bare_status(name_ranks([rank], capital=True) if rank is not None else "The command", status, rank)
 
 

@@ -102,7 +102,8 @@ IN_ONE_PROCESS = {
     "aborted": Explanation(
         "A rank crashed with SIGABRT, SIGILL, SIGFPE or SIGBUS, and no other cause explains it.",
         "An abort is usually a C++ exception, whose message follows `what():`. SIGILL is code built for another CPU."
-        " SIGBUS is a mapped file that went away, or a full `/dev/shm`.",
+        " SIGBUS is a mapped file that went away, or a full `/dev/shm`. With gloo, torch itself now and then aborts"
+        " after the script's last line, with `terminate called without an active exception`.",
         (
             "Read the lines just above the launcher's report, and keep standard error if they are missing.",
             "Set `PYTHONFAULTHANDLER=1` and `TORCH_SHOW_CPP_STACKTRACES=1` for the next run.",
