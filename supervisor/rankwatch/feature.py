@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rankwatch.launch.command import Command
     from rankwatch.model import Finding, Frame, Json, Report, Verdict
     from rankwatch.recover.plan import Plan
+    from rankwatch.redaction import Redactor
     from rankwatch.settings import Settings
     from rankwatch.watch.state import AttemptState, Event
 
@@ -22,6 +23,7 @@ class Job(Protocol):
     command: Command  # as the user gave it, with its environment and working folder
     attempt: AttemptState
     host: str
+    redactor: Redactor  # for whatever leaves this supervisor by another way than the run folder
     run_dir: Path
     probe_dir: Path  # private, on this node, and gone with the supervisor: `probe.state.directory`
     stop_signal: int | None  # once someone has asked the job to stop

@@ -41,6 +41,7 @@ class Stage:
         self.run, self.name, self.command, self.holder = run, name, command, holder
         self.settings = run.settings
         self.host = run.host
+        self.redactor = run.recorder.redactor
         self.run_dir: Path = run.recorder.folder
         self.probe_dir = Path(run.private_folder)
         self.memory: Json = run.memories.recall(command)
@@ -182,7 +183,9 @@ class Stage:
 
     def deliver(self, event: Event) -> None:
         """From any thread."""
-        if event["kind"] != "pulse" or self._events.qsize() < _MOST_QUEUED:
+        if event["kind"] == "secrets":  # goes no further
+            self.redactor.learn(event.get("environment", {}), variables=event.get("variables", ()))
+        elif event["kind"] != "pulse" or self._events.qsize() < _MOST_QUEUED:
             self._events.put(event)
 
     def record(self, kind: str, **fields: Any) -> None:

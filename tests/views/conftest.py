@@ -7,6 +7,7 @@ import pytest
 
 from rankwatch.model import Report, Verdict
 from rankwatch.recover.plan import Plan
+from rankwatch.redaction import Redactor
 from rankwatch.settings import Settings
 from rankwatch.watch.state import AttemptState
 
@@ -19,6 +20,7 @@ class ScriptedJob:
         self.run_dir, self.host = run_dir, host
         self.settings = Settings(**settings)
         self.command = SimpleNamespace(env={**os.environ, **(env or {})}, argv=["train.py"])
+        self.redactor = Redactor({**self.command.env, "WEBHOOK": self.settings.notify_webhook or ""}, [])
         self.memory, self.said, self.emitted = {}, [], []
         self.record = Report("running", Verdict("none"))
         self.now = time.monotonic()

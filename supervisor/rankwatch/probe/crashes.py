@@ -58,7 +58,7 @@ def report(error: BaseException) -> None:
     _reported_by = os.getpid()
     import traceback
 
-    from . import rank, stacks
+    from . import credentials, rank, stacks
 
     text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
     if len(text) > _MOST_CHARACTERS:
@@ -72,6 +72,7 @@ def report(error: BaseException) -> None:
     }
     for describe in describers:
         hooks.attempt(describe, error, fields)
+    hooks.attempt(credentials.report, error)
     link.emit("exception", **fields)
 
 

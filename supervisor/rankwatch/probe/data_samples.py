@@ -6,7 +6,7 @@ import operator
 import os
 import sys
 
-from . import data_paths, hooks, stacks
+from . import credentials, data_paths, hooks, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -152,6 +152,7 @@ def _inside_dataset(error: BaseException) -> tuple[list[BaseException], list[tup
 
 def _common(errors: list[BaseException], frames: list[tuple[FrameType, int]], dataset: Any) -> dict[str, Any]:
     worker = sys.modules["torch.utils.data"].get_worker_info()
+    hooks.attempt(credentials.report, errors[0])
     return {
         "dataset": type(dataset).__name__,
         "worker": worker.id if worker is not None else None,

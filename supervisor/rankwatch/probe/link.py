@@ -79,6 +79,7 @@ class Channel:
 channel: Channel | None = None
 _unreachable = False
 _attempt = ""
+_environment: dict[bytes, bytes] = {}  # as the supervisor last heard it
 
 
 def join_attempt() -> None:
@@ -97,9 +98,21 @@ def emit(kind: str, **fields: Any) -> None:
         if channel is None:
             channel = Channel.connect(state.directory)
             channel.send(_hello())
+        _report_environment(channel)
         channel.send({"kind": kind, "t": time.time(), "at": time.monotonic(), **fields})
     except OSError:
         _unreachable = True
+
+
+def _report_environment(channel: Channel) -> None:
+    """Ahead of any event that could quote them: the variables that the script has set, of which some are secrets."""
+    global _environment
+    current = getattr(os.environ, "_data", _environment)  # comparing os.environ itself would decode every entry
+    if current != _environment:
+        current = dict(current)
+        new = {os.fsdecode(name): os.fsdecode(value) for name, value in current.items() - _environment.items()}
+        channel.send({"kind": "secrets", "environment": new})
+        _environment = current
 
 
 def introduce_again() -> None:

@@ -58,8 +58,8 @@ def render_html(report: Report, run_dir: Path | None) -> str:
     )
     environment.filters.update(duration=duration, headline=headline, plural=plural, ranks=name_ranks)
     environment.filters.update(at_fault_first=_at_fault_first, excerpt=_excerpt, frames=_frames, utc=_utc)
-    if run_dir is None:  # a run folder has no secrets in it, but a log may
-        report = Report.from_json(Redactor(os.environ, []).data(report.to_json()))
+    # A log may hold secrets, and so may the run folder of an earlier release.
+    report = Report.from_json(Redactor(os.environ, []).data(report.to_json()))
     folders = node_folders(Path(run_dir)) if run_dir else []
     nodes = [Series.from_json(read_json(folder / SERIES_FILE)) for folder in folders]
     started = next((attempt.started for attempt in report.attempts if attempt.started), None)

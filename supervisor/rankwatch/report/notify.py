@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 
 from rankwatch.feature import Feature, Job
 from rankwatch.model import SCHEMA, Attempt, Json, Report, Verdict
-from rankwatch.redaction import Redactor
 from rankwatch.report.attempts import failed_attempts, failure_count, has_failed, is_requeued
 from rankwatch.report.terminal import headline
 from rankwatch.text import capitalised, duration, plural, printable, shorten
@@ -36,7 +35,6 @@ class Notifier(Feature):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._stepped_in: int | None = None
-        self._redactor = Redactor({**job.command.env, "WEBHOOK": job.settings.notify_webhook or ""}, job.command.argv)
         self._receivers = _receivers_of_run.setdefault(job.run_dir, {})
         if job.settings.notify_command:
             program, *arguments = shlex.split(job.settings.notify_command)
@@ -77,7 +75,7 @@ class Notifier(Feature):
         from rankwatch.report.receiver import Receiver
 
         def warn(reason: str) -> None:
-            reason = shorten(printable(self._redactor.text(reason)), _LONGEST_LINE)
+            reason = shorten(printable(self.job.redactor.text(reason)), _LONGEST_LINE)
             self.job.say(f"{name} failed, which does not affect the job: {reason}")
 
         self._receivers.setdefault(kind, Receiver(argv, warn))
@@ -87,7 +85,7 @@ class Notifier(Feature):
         message = {"schema": SCHEMA, **message, "host": self.job.host, "run_dir": str(run_dir), "t": time.time()}
         message["title"] = f"{_job_name(self.job, run_dir)}: {message['title']}"
         # Secrets go before anything is cut short, or half of one would no longer be recognised.
-        message = self._redactor.data(message)
+        message = self.job.redactor.data(message)
         lines = [message["title"], *message.pop("lines"), f"{message['host']}:{message['run_dir']}"]
         lines = [shorten(printable(line), _LONGEST_LINE) for line in lines if line]
         message.update(title=lines[0], text="\n".join(lines))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import queue
@@ -14,7 +15,7 @@ from typing import Callable
 from rankwatch.model import SCHEMA, Json, Report
 from rankwatch.redaction import Redactor
 from rankwatch.report.journal import History
-from rankwatch.report.run_folder import HEARTBEAT, JOURNAL, OLDER_JOURNAL, REPORT, make_run_folder, read_history
+from rankwatch.report.run_folder import HEARTBEAT, JOURNAL, OLDER_JOURNAL, REPORT, STATE, make_run_folder, read_history
 
 JOURNAL_LIMIT = 8 << 20  # bytes of events; then the journal becomes the older one
 _MOST_QUEUED = 20_000
@@ -23,7 +24,7 @@ _MOST_QUEUED = 20_000
 class Recorder:
     def __init__(self, folder: Path, redactor: Redactor, say: Callable[[str], None], continued: bool = False) -> None:
         self.folder = folder
-        self._redactor, self._say = redactor, say
+        self.redactor, self._say = redactor, say
         self._history = read_history(folder) if continued else History()
         self._written = read_history(folder) if continued else History()  # as far as the journal on disk goes
         self._last_number = self._history.last_number
@@ -89,11 +90,13 @@ class Recorder:
             if events:
                 self._try(self._append, events)
             for name, content in files.items():
-                self._try(self._replace, name, content)
+                if not self._try(self._replace, name, content) and name == STATE:
+                    with self._lock:  # try again with the next batch: its writer will not, until it changes
+                        self._files.setdefault(name, content)
             for _ in batch:
                 self._work.task_done()
 
-    def _try(self, write: Callable[..., None], *args: object) -> None:
+    def _try(self, write: Callable[..., None], *args: object) -> bool:
         try:
             if not self.folder.is_dir() or self._journal_size is None:
                 self._make_folder()
@@ -103,6 +106,8 @@ class Recorder:
                 self._complained = True
                 reason = error.strerror if isinstance(error, OSError) else repr(error)
                 self._say(f"cannot write to the run folder {self.folder}: {reason}. The job goes on.")
+            return False
+        return True
 
     def _make_folder(self) -> None:
         make_run_folder(self.folder)
@@ -126,15 +131,33 @@ class Recorder:
             file.write(self._lines(opening) + data)
 
     def _lines(self, events: list[Json]) -> bytes:
-        encoded = (json.dumps(self._redactor.data(event), separators=(",", ":"), default=str) for event in events)
+        encoded = (json.dumps(self.redactor.data(event), separators=(",", ":"), default=str) for event in events)
         return "".join(line + "\n" for line in encoded).encode()
 
     def _replace(self, name: str, content: Callable[[], Json]) -> None:
-        text = json.dumps(self._redactor.data(content()), indent=2 if name == REPORT else None, default=str)
+        data = self.redactor.data(content(), is_state=name == STATE)
+        text = json.dumps(data, indent=2 if name == REPORT else None, default=str)
         draft = self.folder / f".{name}.new"
         with open(draft, "w", opener=_private) as file:
             file.write(text + "\n")
+            if name == STATE:  # a requeue after a power cut goes on from it
+                file.flush()
+                _sync(file.fileno())
         draft.replace(self.folder / name)
+        if name == STATE:
+            folder = os.open(self.folder, os.O_RDONLY)
+            try:
+                _sync(folder)
+            finally:
+                os.close(folder)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # some file systems cannot
+            raise
 
 
 def _private(path: str, flags: int) -> int:
