@@ -69,7 +69,7 @@ signatures: []
 
 # The port on the first node through which supervisors agree. auto: derived from the job's own port.
 store_port: auto
-# A private file that every node can read, with the secret that signs their messages. RANKWATCH_SECRET also gives it.
+# A private file that every node can read, with a secret to replace the automatic key. RANKWATCH_SECRET also gives it.
 secret_file: null
 # How long a node may take to arrive.
 join_timeout: 10m

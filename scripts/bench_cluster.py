@@ -19,6 +19,7 @@ from torch.distributed import TCPStore
 
 from rankwatch.cluster import agreement, digests, store_helper
 from rankwatch.cluster.chair import views_interval
+from rankwatch.cluster.heartbeats import Heartbeats
 from rankwatch.cluster.link import Link
 from rankwatch.cluster.member import Member
 from rankwatch.cluster.membership import Membership
@@ -112,13 +113,24 @@ class Guest(Node):
         super().__init__(index, ranks)
         self.store = Metered(TCPStore("127.0.0.1", port, is_master=False))
         self._seal = Seal(SECRET, JOB)
-        self._helper = store_helper.Guest(self.store, self._on_post)
+        self._helper = store_helper.Guest(self.store, deliver=self._on_post)
         self._poll_at = 0.0
+        self._port = port
+        self.heartbeats: Heartbeats | None = None
 
     def _on_post(self, _: bytes, topic: bytes, text: bytes) -> None:
+        if topic == b"key":
+            return
         message = self._seal.open(topic.decode(), text.decode())
         assert message is not None, topic
         self.member.receive(topic.decode(), message, time.monotonic())
+
+    def _beat(self, now: float) -> None:
+        if self.heartbeats is None and self.member.admitted:
+            self.heartbeats = Heartbeats(self._seal.cipher, self.member.session, self.member.id, NODE_TIMEOUT)
+            self.heartbeats.call("127.0.0.1", self._port)
+        if self.heartbeats is not None:
+            self.store.bytes += self.heartbeats.exchange(now)
 
     def turn(self, nodes: int) -> None:
         now = time.monotonic()
@@ -126,6 +138,7 @@ class Guest(Node):
             self._helper.poll()
             self.act(now, nodes)
             hurried = self.member.state["ending"]
+            self._beat(now)
             self._poll_at = now + (store_helper.HURRIED_PAUSE if hurried else store_helper.CALM_PAUSE)
         for letter in self.member.letters(now):
             self._helper.obey(b"letter", self._seal.close("letter", letter).encode())

@@ -18,7 +18,7 @@
 # After scancel or a preemption, stay until srun has passed on rankwatch's last lines.
 trap : TERM
 
-# The supervisors sign their messages to each other with this.
+# The key for the supervisors' messages. Where the nodes share the home or the run folder, one is made without this.
 RANKWATCH_SECRET=$(head -c 24 /dev/urandom | base64)
 export RANKWATCH_SECRET
 

@@ -22,7 +22,7 @@ class Nodes:
         return f"--nnodes={count}", *meeting, "--rdzv_conf=last_call_timeout=1", "--nproc_per_node=1"
 
     def start(self, index, *args, launcher=None, script=TRAIN, **env):
-        variables = {"RANKWATCH_STORE_PORT": self.store_port, "RANKWATCH_SECRET": "ours", **env}
+        variables = {"RANKWATCH_STORE_PORT": self.store_port, "HOME": self.folder, **env}
         words = (*(self.static(index) if launcher is None else launcher), script, *args)
         name = f"node{index}"
         return self._stack.enter_context(

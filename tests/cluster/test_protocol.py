@@ -1,5 +1,6 @@
-"""The chair and its members, with signed messages passed by hand and a clock that the test moves."""
+"""The chair and its members, with sealed messages passed by hand and a clock that the test moves."""
 
+import base64
 import os
 import subprocess
 import sys
@@ -28,6 +29,7 @@ class Room:
     def __init__(self, fewest, most=None, static=True, first_round=1):
         self.now, self.static, self.members, self.mute = 1.0, static, [], set()
         self.board, self.letters, self.posted = {}, [], 0
+        self.deleted = set()  # kinds of letters and posts that someone takes out of the store
         membership = Membership(0 if static else None, fewest, most or fewest, "127.0.0.1", 1, "job")
         first = self.add(first_round=first_round)
         self.chair = Chair(membership, 60, os.urandom(4).hex(), first.id)
@@ -45,9 +47,13 @@ class Room:
             for member in self.members:
                 for letter in member.letters(self.now) if member not in self.mute else ():
                     self.letters.append(SEAL.close("letter", letter))
-                    self.chair.receive(SEAL.open("letter", self.letters[-1]), self.now)
+                    if letter["kind"] not in self.deleted or member is self.members[0]:
+                        self.chair.receive(SEAL.open("letter", self.letters[-1]), self.now)
             for topic, message in self.chair.posts(self.now):
                 text = SEAL.close(topic, message)
+                self.members[0].receive(topic, message, self.now)
+                if topic in self.deleted:
+                    continue
                 self.board[topic], self.posted = SEAL.open(topic, text), self.posted + len(text)
             for member in self.members:
                 for topic, message in self.board.items():
@@ -123,6 +129,41 @@ def test_replayed_letters_neither_keep_a_member_alive_nor_enter_another_session(
     assert later.chair.absent == "node 1"
 
 
+@pytest.mark.parametrize("kind", ["state", "answer", "status", "result"])
+def test_a_deleted_message_is_sent_again(kind):
+    room = full_room(2)
+    room.deleted.add(kind)
+    for member in reversed(room.members):
+        room.report(member, "segfault")
+    room.deleted.clear()
+    room.pass_time(30)
+    assert room.cause == "segfault"
+    assert room.members[0].result["value"] == room.members[1].result["value"]
+    assert room.chair.seats[room.members[1].id].state["ending"]
+    assert room.members[1].topics["status"]["ending"] == 1
+
+
+def test_nobody_waits_for_ever_for_a_message_that_is_always_deleted():
+    for kind in ("answer", "result"):
+        room = full_room(2)
+        room.deleted.add(kind)
+        for member in room.members:
+            room.report(member, "none")
+        room.pass_time(70)
+        assert room.cause == "none"
+        assert kind == "answer" or room.now - room.members[1].heard_at > 60
+
+
+def test_a_store_that_is_replaced_again_and_again_does_not_keep_a_silent_member_alive():
+    room = full_room(2)
+    room.mute.add(room.members[1])
+    for _ in range(3):
+        room.pass_time(40)
+        room.chair.start_afresh(room.now)
+    room.pass_time(1)
+    assert room.board["status"]["lost"] == ["node 1 (n1)"]
+
+
 def test_an_earlier_sessions_posts_are_not_acted_on():
     old, member = full_room(2), Member(1, "n1", 1, 60)
     assert not any(member.receive(topic, message, 0) for topic, message in old.board.items())
@@ -196,9 +237,10 @@ def test_views_are_posted_only_during_a_stall_or_after_histories_that_differ():
 
 @pytest.mark.parametrize("size", [1, 5000])
 def test_only_this_job_with_this_secret_can_open_a_message(size):
-    message = {"session": "s" * size, "number": 1}
+    message = {"session": "s" * size, "number": 1, "latest": []}
     text = SEAL.close("pulse", message)
     assert SEAL.open("pulse", text) == message
+    assert b"session" not in base64.b64decode(text)
     assert Seal(b"other", "job").open("pulse", text) is Seal(b"secret", "other").open("pulse", text) is None
     assert SEAL.open("status", text) is SEAL.open("pulse", text[:-2]) is SEAL.open("pulse", "é") is None
 
@@ -214,6 +256,7 @@ def test_a_report_with_a_damaged_field_is_refused_or_harmless(junk, data):
         "member": "",
         "session": "",
         "number": 1,
+        "latest": 1,
         "round": 1,
         "step": "verdict",
         "value": report,

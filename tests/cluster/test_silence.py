@@ -19,7 +19,9 @@ def node(monkeypatch):
     job.add_rank(0, 100)
     rank = job.attempt.ranks[0]
     rank.progress_at = LAST_STEP_AT
-    contact = SimpleNamespace(silent=[], membership=SimpleNamespace(member_word="node"), say_once=job.say)
+    contact = SimpleNamespace(
+        silent=[], one_is_dead=True, membership=SimpleNamespace(member_word="node"), say_once=job.say
+    )
     member = team.Team(job)
     member.attempt_started()
 
@@ -37,6 +39,13 @@ def test_silence_ends_an_attempt_whose_ranks_have_halted(node):
     node.contact.silent = ["node 1"]
     node.tick(NODE_TIMEOUT)
     assert len(node.job.ended) == 1
+
+
+def test_silence_in_the_store_alone_ends_nothing(node):
+    node.contact.silent, node.contact.one_is_dead = ["node 1"], False
+    for second in range(1, 10 * NODE_TIMEOUT):
+        node.tick(second)
+    assert node.job.ended == []
 
 
 def test_a_woken_supervisor_hears_its_ranks_before_it_judges(node):

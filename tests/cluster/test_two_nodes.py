@@ -35,7 +35,7 @@ def test_crash(nodes, undisturbed):
 
 @pytest.mark.usefixtures("cold_and_warm")
 def test_hang(nodes, undisturbed):
-    runs = nodes.pair("--fault=hang:1:8", RANKWATCH_HANG_TIMEOUT=6)
+    runs = nodes.pair("--fault=hang:1:8", RANKWATCH_SECRET="ours", RANKWATCH_HANG_TIMEOUT=6)
     assert_recovered(nodes, runs, "hang", undisturbed)
     verdict = runs[0].report["attempts"][0]
     assert (verdict["frame"]["function"], verdict["hosts"]) == ("take_lock_twice", ["node1"])
@@ -121,10 +121,9 @@ def test_no_restart_from_a_checkpoint_that_only_one_node_can_read(nodes):
 
 @pytest.mark.slow
 def test_a_finished_node_restarts_too_and_the_first_record_has_the_others_skipped_samples(nodes):
-    options = {"RANKWATCH_SKIP_BAD_SAMPLES": 2, "RANKWATCH_SECRET": "", "FAIL_AT_THE_END": 1}
+    options = {"RANKWATCH_SKIP_BAD_SAMPLES": 2, "FAIL_AT_THE_END": 1}
     runs = nodes.pair("--fault=bad_sample:1:3", "--steps=22", script=MORE_FAULTS, **options)
     assert nodes.finish(*runs) == [0, 0]
     assert runs[0].verdicts == [("user_exception", [1]), ("none", [])]
     assert [start["step"] for start in starts(nodes.folder)] == [0, 20]
     assert [(sample["rank"], sample["index"]) for sample in runs[0].report["skipped_samples"]] == [(1, 2)]
-    assert "Set RANKWATCH_SECRET" in runs[0].stderr

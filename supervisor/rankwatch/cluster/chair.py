@@ -12,7 +12,7 @@ from typing import Any
 from rankwatch.cluster import digests
 from rankwatch.cluster.agreement import Answer, Gaps, Gone, bare_report, combine
 from rankwatch.cluster.membership import Membership
-from rankwatch.cluster.messages import pack_views, unpack_views
+from rankwatch.cluster.messages import VITAL_LETTERS, VITAL_POSTS, pack_views, unpack_views
 from rankwatch.model import Finding, Json
 from rankwatch.text import number_ranges
 
@@ -38,8 +38,10 @@ def farewell_as_answer(host: str, farewell: Json, ranks: list[int], now: float) 
 class Seat:
     state: Json
     first_round: int
-    heard: float
+    heard: float  # with nothing missed
     number: int = 0
+    latest: dict[str, int] = field(default_factory=dict)
+    excused: bool = False  # for its silence, once, because the store was replaced
     answer: Json = field(default_factory=dict)
     answered: float = 0.0
     views: list[Json] = field(default_factory=list)
@@ -53,11 +55,14 @@ class Chair:
         self._session, self._own_id = session, own_id
         self.seats: dict[str, Seat] = {}
         self.awaits_absent = True
+        self.dead: set[str] = set()  # members whose heartbeats have stopped too
         self.complaints: dict[str, None] = {}
         self.news: list[tuple[str, Json]] = []  # other members' findings, with their hosts
         self._posted: dict[str, Json] = {}
         self._posted_at: dict[str, float] = {}
         self._number = 0
+        self._latest: dict[str, int] = {}
+        self._missed_letter = self._guest_missed_post = False
         self._regroup_in = -1  # the round that must end because a member lacks what the others agreed on
         self._grew_in = -1
         self._dropped: set[str] = set()  # the job has gone on without them
@@ -88,7 +93,15 @@ class Chair:
         seat = self.seats.get(letter["member"]) or self._admit(letter, now)
         if seat is None or letter["number"] <= seat.number:
             return
-        seat.number, seat.heard = letter["number"], now
+        seat.number = letter["number"]
+        if letter["kind"] in VITAL_LETTERS:
+            seat.latest[letter["kind"]] = seat.number
+        # Or whoever deletes one answer from the store could keep everyone waiting for it for ever.
+        if letter["latest"] == sum(seat.latest.values()):
+            seat.heard, seat.excused = now, False
+        else:
+            self._missed_letter = True
+        self._guest_missed_post |= bool(letter.get("repeat"))
         if letter["kind"] == "state":
             seat.state = letter
         elif letter["kind"] == "answer" and (letter["round"], letter["step"]) != _question(seat.answer):
@@ -137,7 +150,7 @@ class Chair:
     def start_afresh(self, now: float) -> list[tuple[str, Json]]:
         """For a new store, which has nothing in it and through which nobody could have been heard."""
         for seat in self.seats.values():
-            seat.heard = now
+            seat.heard, seat.excused = seat.heard if seat.excused else now, True
         return [self._post(topic, content, now) for topic, content in list(self._posted.items())]
 
     def posts(self, now: float) -> list[tuple[str, Json]]:
@@ -154,9 +167,16 @@ class Chair:
         if wanted["status"]["stalled"] and self._is_due("views", views_interval(len(self.seats)), now):
             views = [view for seat in self.seats.values() if now - seat.viewed < _VIEWS_LAST for view in seat.views]
             changed["views"] = {"round": self._own.state["round"], **pack_views(views)}
-        if self._is_due("pulse", beat_interval(self._node_timeout), now):
-            changed["pulse"] = {}
-        return [self._post(topic, content, now) for topic, content in changed.items()]
+        pulse_is_due = self._is_due("pulse", beat_interval(self._node_timeout), now)
+        if pulse_is_due and self._guest_missed_post:
+            changed = {**{topic: self._posted[topic] for topic in self._latest}, **changed}
+        posts = [self._post(topic, content, now) for topic, content in changed.items()]
+        if pulse_is_due:
+            latest = [self._latest.get(topic, 0) for topic in VITAL_POSTS]
+            pulse = {"latest": latest, **({"repeat": True} if self._missed_letter else {})}
+            posts.append(self._post("pulse", pulse, now))
+            self._missed_letter = self._guest_missed_post = False
+        return posts
 
     def _is_due(self, topic: str, interval: float, now: float) -> bool:
         return topic not in self._posted_at or now - self._posted_at[topic] >= interval
@@ -164,6 +184,8 @@ class Chair:
     def _post(self, topic: str, content: Json, now: float) -> tuple[str, Json]:
         self._number += 1
         self._posted[topic], self._posted_at[topic] = content, now
+        if topic in VITAL_POSTS:
+            self._latest[topic] = self._number
         return topic, {**content, "session": self._session, "number": self._number}
 
     def _status(self, now: float) -> Json:
@@ -171,13 +193,14 @@ class Chair:
         endings = [self._regroup_in, *(state["round"] for state in here.values() if state["ending"])]
         if any(has_walked_out(seat.state["farewell"]) for seat in self.seats.values()):
             endings.append(self._own.state["round"])
-        lost = [seat for seat in self.seats.values() if not seat.state["farewell"] and not self._is_here(seat, now)]
+        lost = [member for member, seat in self.seats.items() if not seat.state["farewell"] and member not in here]
         return {
             "ending": max(endings),
             "grew": self._grew_in,
             "stalled": now < self._looks_until or any(state["stalled"] for state in here.values()),
             "saving": [member for member, state in here.items() if state["saving"]][:2],  # one may be the reader
-            "lost": [self._name(seat) for seat in lost[:4]],
+            "lost": [self._name(self.seats[member]) for member in lost[:4]],
+            "dead": not self.dead.isdisjoint(lost),
             "farewell": self._own.state["farewell"],
         }
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import time
+from pathlib import Path
 from typing import Any, Callable
 
 from rankwatch.cluster.agreement import Answer, Gaps, Gone
@@ -21,14 +24,17 @@ from rankwatch.cluster.member import Member
 from rankwatch.cluster.membership import Membership
 from rankwatch.cluster.messages import pack_views, unpack_views
 from rankwatch.cluster.news import Outbox, put_on_record
+from rankwatch.cluster.placement import shared_folder
 from rankwatch.cluster.secret import VARIABLE
 from rankwatch.feature import Job
 from rankwatch.model import Json, Verdict
+from rankwatch.report.run_folder import make_run_folder
 from rankwatch.text import duration, printable
 
 NEWS_EVENT = "team_sample"
 _PATIENCE_WHEN_STOPPED = 2.0  # a scheduler's SIGKILL may be close behind
 _PATIENCE_AT_THE_END = 15.0
+_PATIENCE_WHEN_LOCKED_OUT = 5.0  # for a key that is already on its way
 _TELL_OF_WAIT_AFTER = 10.0
 _NEWS_INTERVAL = 5.0
 
@@ -46,13 +52,13 @@ class Contact:
             job.settings.node_timeout,
             lambda: job.emit(NEWS_EVENT),
             is_wanted,
+            self._key_folders,
         )
         self.apart: str | None = None  # why there can be no agreement in this round
-        self._has_secret = bool(secret)
         self._outbox = Outbox(job)
         self._told: set[str] = set()
         self._impatient_since: float | None = None
-        self._stop_deadline = math.inf
+        self._stop_deadline = self._ended_at = math.inf
         self._news_at = self._views_at = 0.0
         self._views_passed_on = 0
         self._stalled_since: float | None = None
@@ -60,6 +66,12 @@ class Contact:
         self._has_started = self._has_joined = False
         self._digester = Digester(time.monotonic())
         self._link.start()
+
+    def _key_folders(self) -> list[Path]:
+        run_folder = shared_folder(self._job.run_dir)
+        with contextlib.suppress(OSError):  # the recorder may not have made it yet
+            make_run_folder(run_folder)
+        return [Path(self._job.command.env.get("HOME") or os.path.expanduser("~")), run_folder]
 
     # What is known.
 
@@ -100,12 +112,24 @@ class Contact:
         return [self._chair.name] if self._link.chair_is_silent else list(self.status.get("lost", ()))
 
     @property
+    def one_is_dead(self) -> bool:
+        """Whether a silent member's heartbeats have stopped too, which nobody can bring about through the store."""
+        return self._link.chair_is_dead if self._link.chair_is_silent else bool(self.status.get("dead"))
+
+    @property
+    def is_locked_out(self) -> bool:
+        """Whether a member that has not joined may be there all the same, without the right key."""
+        return self._link.lacks_key or self._link.has_mismatch
+
+    @property
     def overdue(self) -> str:
         """Those that have not joined and are no longer waited for."""
         link, settings = self._link, self._job.settings
         limit = settings.join_timeout
         if self._impatient_since is not None:
             limit = min(limit, max(self._impatient_since, link.usable_since or 0) + settings.node_timeout)
+        if self.is_locked_out and self.state["met"]:
+            limit = min(limit, self._ended_at + _PATIENCE_WHEN_LOCKED_OUT)
         return link.absent if link.clock > limit else ""
 
     @property
@@ -147,7 +171,7 @@ class Contact:
         self._digester = Digester(time.monotonic())
         if not self._has_started:
             self._impatient_since = None
-        self._has_started, self.apart, self._views = True, None, []
+        self._has_started, self.apart, self._views, self._ended_at = True, None, [], math.inf
 
     def grow_impatient(self) -> None:
         """From now on, members that have not joined get node_timeout rather than join_timeout."""
@@ -160,6 +184,18 @@ class Contact:
             self._job.say(printable(text))
             self._job.record("team", text=text)
 
+    def warn_of_absence(self, overdue: str) -> None:
+        if self._link.lacks_key and not self._link.has_mismatch:
+            self.say_once(
+                f"warning: no key could be shared with {overdue}, so the job runs as under torchrun, without restarts. "
+                f"Set {VARIABLE} to the same value everywhere."
+            )
+        else:
+            self.say_once(
+                f"warning: no contact with the supervisor of {overdue} at {meeting_place(self.membership)} "
+                "(store_port). The job goes on, but cannot be restarted without it."
+            )
+
     def keep_up(self, at_once: bool = False) -> None:
         """Pass on what has gathered, in both directions."""
         link, now = self._link, time.monotonic()
@@ -168,17 +204,14 @@ class Contact:
         if not self._has_joined and self._member.admitted and not link.absent:
             self._has_joined = True
             self._job.record("team_joined", leads=self.leads)
-            if self.is_chair and not self._has_secret:
-                self.say_once(
-                    f"warning: anyone who can reach {meeting_place(self.membership)} can stop or restart this job. "
-                    f"Set {VARIABLE}, or secret_file, alike on every node."
-                )
+        link.rendezvous = link.rendezvous or self._rendezvous_of_ranks()
         if link.chair is not None:
             while link.chair.news:
                 put_on_record(self._job, *link.chair.news.pop(0))
         elif self._member.admitted and (at_once or now - self._news_at > _NEWS_INTERVAL):
             self._news_at = now
             while news := self._outbox.take():
+                news = self._job.redactor.data(news)
                 with link.changing() as member:
                     member.tell("news", news)
         post = self._member.topics.get("views") if self._member.admitted else None
@@ -186,6 +219,14 @@ class Contact:
             self._views_passed_on = post["number"]
             remote = [view for view in unpack_views(post) if view["rank"] not in self._job.attempt.ranks]
             self._job.emit("remote_views_sample", views=remote)
+
+    def _rendezvous_of_ranks(self) -> tuple[str, int] | None:
+        """Tasks have no launcher, so their script chooses where they meet."""
+        for rank in self._job.attempt.ranks.values():
+            address, port = rank.variables.get("MASTER_ADDR"), rank.variables.get("MASTER_PORT", "")
+            if address and port.isdecimal() and (rank.world_size or 1) > 1:
+                return address, int(port)
+        return None
 
     def share_views(self, views: list[Json], stalled: bool) -> None:
         """Only while some node is stalled, so that a healthy job sends nothing but beats."""
@@ -196,8 +237,9 @@ class Contact:
         wanted = self.state["stalled"] or self.status.get("stalled")
         if wanted and self._member.admitted and now - self._views_at >= interval - 0.25:
             self._views_at = now
+            packed = self._job.redactor.data(pack_views(views))
             with self._link.changing() as member:
-                member.tell("views", {"round": self.state["round"], **pack_views(views)})
+                member.tell("views", {"round": self.state["round"], **packed})
 
     def share_digest(self, now: float) -> None:
         digest = self._digester.take(self._job.attempt.ranks, self._views, now)
@@ -218,8 +260,11 @@ class Contact:
         if self.apart is not None or (is_before_start and self.state["round"] > 0):
             return None
         self.keep_up(at_once=True)
+        value = self._job.redactor.data(value, is_state=step != "verdict")
         with self._link.changing() as member:
             member.answer(step, value)
+        if self._has_started:
+            self._ended_at = min(self._ended_at, self._link.clock)
         began = time.monotonic()
 
         def is_over() -> bool:
@@ -265,7 +310,8 @@ class Contact:
         """Tell the others, stay while they need the store, and end the helper."""
         if self.state["farewell"] is None:
             self.keep_up(at_once=True)
-            self.update(farewell={"verdict": verdict.to_json(), "reason": reason, "independent": independent})
+            farewell = {"verdict": verdict.to_json(), "reason": reason, "independent": independent}
+            self.update(farewell=self._job.redactor.data(farewell))
         if not independent:
             in_haste = self._job.stop_signal is not None or not self.is_chair
             self._job.wait_for(

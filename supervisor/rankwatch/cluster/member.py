@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from rankwatch.cluster.chair import beat_interval
+from rankwatch.cluster.messages import VITAL_LETTERS, VITAL_POSTS
 from rankwatch.model import Json
 
 _MOST_UNSENT = 64
@@ -18,10 +19,12 @@ class Member:
         self.state: Json = {"index": index, "host": host, "round": first_round, "ranks": [], "farewell": None}
         self.state.update(met=False, ending=False, stalled=False, saving=False)
         self.admitted = False
-        self.heard_at = 0.0
+        self.heard_at = 0.0  # from the chair, with nothing missed
         self.topics: dict[str, Json] = {}  # the latest post of each
         self._node_timeout = node_timeout
-        self._session = ""
+        self.session = ""
+        self._pulse_at = 0.0
+        self._latest: dict[str, int] = {}
         self._number = 0
         self._answer: Json = {}
         self._unsent: list[Json] = []
@@ -51,18 +54,28 @@ class Member:
         self._unsent = [*self._unsent[-_MOST_UNSENT:], {"kind": kind, **content}]
 
     def repeat(self) -> None:
-        """After a new connection: what was sent before may not have arrived."""
+        """What was sent before may not have arrived."""
         self._sent = {}
 
     def receive(self, topic: str, message: Json, now: float) -> bool:
         """Returns whether it is news. A session counts only once its roster names this member, which no replay can."""
-        if message["session"] != self._session:
+        if message["session"] != self.session:
             if self.admitted:
                 return False
-            self._session, self.topics, self._sent = message["session"], {}, {}
+            self.session, self.topics, self._sent, self._latest = message["session"], {}, {}, {}
         if message["number"] <= self.topics.get(topic, {}).get("number", 0):
             return False
-        self.topics[topic], self.heard_at = message, now
+        self.topics[topic] = message
+        if topic == "pulse":
+            self._pulse_at = now
+            if message.get("repeat"):
+                self.repeat()
+        # Or whoever deletes one result from the store could keep this member waiting for it for ever.
+        posted = zip(VITAL_POSTS, self.topics.get("pulse", {}).get("latest", ()))
+        if not self.admitted:
+            self.heard_at = now
+        elif all(self.topics.get(vital, {}).get("number", 0) >= number for vital, number in posted):
+            self.heard_at = max(self.heard_at, self._pulse_at)
         if topic == "roster" and not self.admitted and self.id in message["members"]:
             self.admitted = True
             self.state["round"] = first_round = message["members"][self.id][1]
@@ -72,7 +85,7 @@ class Member:
 
     def letters(self, now: float) -> list[Json]:
         """What to send now."""
-        if not self._session:
+        if not self.session:
             return []
         overdue = now - self._sent_at >= (beat_interval(self._node_timeout) if self.admitted else _KNOCK_INTERVAL)
         if overdue and not self.admitted:
@@ -89,5 +102,9 @@ class Member:
         for letter in letters:
             self._number += 1
             self._sent_at = now
-            letter.update(session=self._session, member=self.id, number=self._number)
+            if letter["kind"] in VITAL_LETTERS:
+                self._latest[letter["kind"]] = self._number
+            letter.update(session=self.session, member=self.id, number=self._number, latest=sum(self._latest.values()))
+            if self._pulse_at - self.heard_at > 1.5 * beat_interval(self._node_timeout):
+                letter["repeat"] = True
         return letters

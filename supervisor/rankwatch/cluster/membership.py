@@ -23,9 +23,10 @@ class Membership:
     most: int
     address: str
     port: int  # of the supervisors' store
-    job: str  # equal on all members, and signed with every message
+    job: str  # equal on all members, and part of their messages' key
     leads_node: bool = True
     member_word: str = "node"  # or "task"
+    rendezvous_port: int | None = None  # of the launcher's own store, at the same address
 
     @property
     def elastic(self) -> bool:
@@ -62,7 +63,8 @@ def membership_of(command: Command, settings: Settings) -> Membership | None:
     one_allocation = placement.slurm_of(command) is not None and command.env.get("SLURM_JOB_NUM_NODES", "1") != "1"
     job = " ".join([f"{fewest}:{most}", master_port, option("rdzv-id"), *(slurm if one_allocation else [])])
     index = int(node_rank) if backend == "static" else None
-    return Membership(index, fewest, most, address, chosen_port or store_port_for(int(master_port)), job)
+    port = chosen_port or store_port_for(int(master_port))
+    return Membership(index, fewest, most, address, port, job, rendezvous_port=int(master_port))
 
 
 def store_port_for(master_port: int) -> int:

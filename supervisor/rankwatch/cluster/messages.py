@@ -1,22 +1,24 @@
-"""What supervisors say to each other: signed JSON, whose shape is checked before anything uses it."""
+"""What supervisors say to each other: encrypted JSON, whose shape is checked before anything uses it."""
 
 from __future__ import annotations
 
-import base64
-import hmac
 import json
 import math
 import zlib
 from dataclasses import dataclass
 from typing import Any
 
+from rankwatch.cluster.crypto import Cipher
 from rankwatch.diagnose.stall_views import RankView
 from rankwatch.model import Json
 
 LONGEST_TEXT = 6 << 20  # the store refuses values of more than 8 MiB
 _LARGEST_JSON = 32 << 20
 _COMPRESSED_FROM = 1024
-_PROTOCOL = "rankwatch 1"
+# What must not be missed. As "latest", a pulse has the latest number of each of these, and a letter their sum.
+VITAL_LETTERS = ("state", "answer")
+VITAL_POSTS = ("roster", "status", "result")
+_PROTOCOL = "rankwatch 2"
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,8 @@ _LETTERS: dict[str, Any] = {
     },
 }
 _TOPICS: dict[str, Any] = {
-    "letter": {"kind": str, "member": str},
-    "pulse": {},
+    "letter": {"kind": str, "member": str, "latest": int},
+    "pulse": {"latest": [int]},
     "roster": {"host": str, "ranks": [int], "members": MapOf((Maybe(int), int))},
     "status": {
         "ending": int,
@@ -146,6 +148,7 @@ _TOPICS: dict[str, Any] = {
         "stalled": bool,
         "saving": [str],
         "lost": [str],
+        "dead": bool,
         "farewell": Maybe(_FAREWELL),
     },
     "result": {"round": int, "step": str, "value": object},
@@ -169,34 +172,27 @@ def _is_view(view: Json, stacks: int) -> bool:
 
 
 class Seal:
-    """Signs for one job. Every message also names the session and has a number, so that none can be used twice."""
+    """Encrypts for one job. Every message also names the session and has a number, so that none can be used twice."""
 
     def __init__(self, secret: bytes, job: str) -> None:
-        self._key = hmac.digest(secret, json.dumps([_PROTOCOL, job]).encode(), "sha256")
+        self.cipher = Cipher(secret, json.dumps([_PROTOCOL, job]).encode())
 
     def close(self, topic: str, message: Json) -> str:
-        body = json.dumps(message, separators=(",", ":"), default=str)
-        if len(body) >= _COMPRESSED_FROM:
-            body = base64.b64encode(zlib.compress(body.encode(), 1)).decode()
-        return f"{self._signature(topic, body)} {body}"
+        body = json.dumps(message, separators=(",", ":"), default=str).encode()
+        return self.cipher.encrypt(topic, zlib.compress(body, 1) if len(body) >= _COMPRESSED_FROM else body)
 
     def open(self, topic: str, text: str) -> Json | None:
         """None for anything that is not a well-formed message of this job."""
-        signature, _, body = text.partition(" ")
-        if len(text) > LONGEST_TEXT or not (text.isascii() and topic.isascii()):
-            return None
-        if not hmac.compare_digest(signature, self._signature(topic, body)):
+        body = self.cipher.decrypt(topic, text) if len(text) <= LONGEST_TEXT else None
+        if body is None:
             return None
         try:
-            if not body.startswith("{"):
-                body = zlib.decompressobj().decompress(base64.b64decode(body), _LARGEST_JSON).decode()
+            if not body.startswith(b"{"):
+                body = zlib.decompressobj().decompress(body, _LARGEST_JSON)
             message: Json = json.loads(body)
         except (ValueError, RecursionError, zlib.error):
             return None
         return message if is_well_formed(topic, message) else None
-
-    def _signature(self, topic: str, body: str) -> str:
-        return hmac.digest(self._key, f"{topic} {body}".encode(), "sha256").hex()
 
 
 def pack_views(views: list[Json]) -> Json:

@@ -1,4 +1,4 @@
-"""The secret with which a job's supervisors sign their messages."""
+"""The secret that a user may set for the supervisors' messages. Without one, see `keys`."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 class StoreProcess:
-    """With a `listener`, which it takes over, the helper hosts the store. It ends with the thread that started it."""
+    """With a `listener`, which it takes over, the helper serves the store. It ends with the thread that started it."""
 
     def __init__(
         self,
@@ -40,6 +40,8 @@ class StoreProcess:
         port: int,
         listener: socket.socket | None,
         lightly: bool,
+        is_host: bool,
+        prefix: str = "",
     ) -> None:
         if listener is not None and not is_loopback(address):
             address = "127.0.0.1"
@@ -54,8 +56,10 @@ class StoreProcess:
                     _RUNNER,
                     _SCRIPT,
                     "lightly" if lightly else "fully",
+                    "host" if is_host else "guest",
                     address,
                     str(port),
+                    prefix,
                     *map(str, inherited),
                 ],
                 stdin=theirs.fileno(),

@@ -2,6 +2,8 @@
 
 It runs as a script on the job's interpreter, which may be Python 3.8 without rankwatch, and only passes text on.
 The host posts topics, which every guest fetches when they change; guests send letters, which only the host reads.
+Anyone may write to the store, so a host that finds it out of order ends, to be replaced by one with a new store.
+To pair nodes (see `keys`), a host and its guests do the same in the job's own store, under a prefix.
 
 In:   post TOPIC TEXT | letter TEXT | hurry 0 | hurry 1 | mark
 Out:  ready | topic TOPIC TEXT | letter TEXT | error TEXT | marked (all before the mark is done)
@@ -28,8 +30,9 @@ _MISSING = b"?"
 HURRIED_PAUSE = 0.01
 CALM_PAUSE = 0.2
 _LETTER_PATIENCE = 30.0  # for a guest that took a number and then died
-_MOST_LETTERS_AT_ONCE = 4096
-_TOPICS = (b"roster", b"result", b"status", b"views", b"pulse")
+_MOST_MISSING_LETTERS = 1024
+_MOST_GROWTH = 512 << 20  # bytes; past this the store's memory could cost the job its own
+_TOPICS = (b"key", b"roster", b"result", b"status", b"views", b"pulse")
 
 
 def say(*words: bytes) -> None:
@@ -43,46 +46,51 @@ def peek(store: Any, key: str) -> bytes:
 
 
 class Host:
-    def __init__(self, store: Any) -> None:
-        self._store = store
+    def __init__(self, store: Any, prefix: str = "") -> None:
+        self._store, self._prefix = store, prefix
         self._versions = dict.fromkeys(_TOPICS, 0)
+        self._versions[b"key"] = os.getpid() % 0xFFF if prefix else 0  # an earlier host may have used this store
         self._numbered = 0
         self._awaited: dict[int, float] = {}
 
     def obey(self, verb: bytes, text: bytes) -> None:
         topic, _, text = text.partition(b" ")
-        self._store.set(topic.decode(), text)
-        self._versions[topic] = (self._versions[topic] + 1) % 100_000
-        self._store.set("versions", b" ".join(b"%05d" % version for version in self._versions.values()))
+        self._store.set(self._prefix + topic.decode(), text)
+        self._versions[topic] = self._versions[topic] % 0xFFF + 1
+        self._store.set(f"{self._prefix}versions", b" ".join(b"%03x" % version for version in self._versions.values()))
 
     def poll(self) -> None:
         now = time.monotonic()
-        latest = min(self._store.add("letters", 0), self._numbered + _MOST_LETTERS_AT_ONCE - len(self._awaited))
+        latest = self._store.add(f"{self._prefix}letters", 0)
+        if latest < self._numbered or len(self._awaited) > _MOST_MISSING_LETTERS:
+            raise RuntimeError("someone has changed the count of letters")
+        latest = min(latest, self._numbered + 4 * _MOST_MISSING_LETTERS)
         self._awaited.update(dict.fromkeys(range(self._numbered + 1, latest + 1), now))
-        self._numbered = max(latest, self._numbered)
+        self._numbered = latest
         for number, since in list(self._awaited.items()):
-            text = peek(self._store, f"letter{number}")
+            text = peek(self._store, f"{self._prefix}letter{number}")
             if text != _MISSING:
-                self._store.delete_key(f"letter{number}")
+                self._store.delete_key(f"{self._prefix}letter{number}")
                 say(b"letter", text)
             if text != _MISSING or now - since > _LETTER_PATIENCE:
                 del self._awaited[number]
 
 
 class Guest:
-    def __init__(self, store: Any, deliver: Callable[..., None] = say) -> None:
-        self._store, self._deliver = store, deliver
-        self._versions = dict.fromkeys(_TOPICS, b"00000")
+    def __init__(self, store: Any, prefix: str = "", deliver: Callable[..., None] = say) -> None:
+        self._store, self._prefix, self._deliver = store, prefix, deliver
+        self._versions = dict.fromkeys(_TOPICS, b"000")
 
     def obey(self, verb: bytes, text: bytes) -> None:
-        self._store.set(f"letter{self._store.add('letters', 1)}", text)
+        number = self._store.add(f"{self._prefix}letters", 1)
+        self._store.set(f"{self._prefix}letter{number}", text)
 
     def poll(self) -> None:
-        versions = peek(self._store, "versions").split()
+        versions = peek(self._store, f"{self._prefix}versions").split()
         for topic, version in zip(_TOPICS, versions) if len(versions) == len(_TOPICS) else ():
             if version != self._versions[topic]:
                 self._versions[topic] = version
-                self._deliver(b"topic", topic, peek(self._store, topic.decode()))
+                self._deliver(b"topic", topic, peek(self._store, self._prefix + topic.decode()))
 
 
 def store_class(lightly: bool) -> Any:
@@ -110,7 +118,6 @@ def open_store(kind: Any, address: str, port: int, listener: int | None) -> Any:
 
 
 def wait_for_host(address: str, port: int) -> None:
-    """Before torch is imported, so that a node that cannot reach the store does not pay for that."""
     while True:
         try:
             socket.create_connection((address, port), timeout=5).close()
@@ -126,13 +133,21 @@ def read_orders(orders: queue.SimpleQueue[bytes]) -> None:
     os._exit(0)
 
 
-def serve(lightly: bool, address: str, port: int, listener: int | None) -> None:
+def own_memory() -> int:
+    with open("/proc/self/statm", "rb") as pages:
+        return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def serve(lightly: bool, is_host: bool, address: str, port: int, prefix: str, listener: int | None) -> None:
     orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=read_orders, args=(orders,), daemon=True).start()
+    # The job's store may not last long. For ours, a node that cannot reach it should not pay for importing torch.
+    kind = store_class(lightly) if prefix else None
     if listener is None:
         wait_for_host(address, port)
-    store = open_store(store_class(lightly), address, port, listener)
-    role = Guest(store) if listener is None else Host(store)
+    store = open_store(kind or store_class(lightly), address, port, listener)
+    role = Host(store, prefix) if is_host else Guest(store, prefix)
+    most_memory = own_memory() + _MOST_GROWTH
     say(b"ready")
     pause, next_poll = CALM_PAUSE, 0.0
     while True:
@@ -146,18 +161,20 @@ def serve(lightly: bool, address: str, port: int, listener: int | None) -> None:
             else:
                 role.obey(verb, text)
         if time.monotonic() >= next_poll:
+            if own_memory() > most_memory:
+                raise RuntimeError("someone has filled the store")
             role.poll()
             next_poll = time.monotonic() + pause
 
 
-def main(manner: str, address: str, port: str, listener: str = "") -> None:
+def main(manner: str, role: str, address: str, port: str, prefix: str, listener: str = "") -> None:
     # A scheduler may signal every process of the job, and the supervisors must still agree afterwards.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(OSError, AttributeError):  # for when torch holds the GIL at the end of input
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     try:
-        serve(manner == "lightly", address, int(port), int(listener) if listener else None)
+        serve(manner == "lightly", role == "host", address, int(port), prefix, int(listener) if listener else None)
     except Exception as error:
         say(b"error", f"{type(error).__name__}: {error}".partition("\n")[0].encode(errors="replace"))
     finally:

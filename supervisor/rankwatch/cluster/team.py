@@ -10,7 +10,6 @@ from typing import Any
 
 from rankwatch.causes import CAUSES, Remedy
 from rankwatch.cluster import agreement, plans
-from rankwatch.cluster.chair import meeting_place
 from rankwatch.cluster.contact import NEWS_EVENT, Contact
 from rankwatch.cluster.membership import membership_of
 from rankwatch.cluster.secret import read_secret
@@ -185,11 +184,8 @@ class Team(Feature):
     def _mind_the_absent(self, contact: Contact) -> None:
         overdue = contact.overdue
         if overdue and self._met:
-            contact.say_once(
-                f"warning: no contact with the supervisor of {overdue} at {meeting_place(contact.membership)} "
-                "(store_port). The job goes on, but cannot be restarted without it."
-            )
-        elif overdue and self._is_coupled(contact) and self._is_waiting_to_meet():
+            contact.warn_of_absence(overdue)
+        elif overdue and not contact.is_locked_out and self._is_coupled(contact) and self._is_waiting_to_meet():
             self._end(agreement.ended_for_another())
 
     def _is_waiting_to_meet(self) -> bool:
@@ -215,7 +211,7 @@ class Team(Feature):
                 f"warning: lost contact with the supervisor of {', '.join(silent)}. "
                 "The job goes on, but cannot be restarted without it."
             )
-        elif not any(rank["doing"] in _AT_WORK for rank in activity.values()):
+        elif contact.one_is_dead and not any(rank["doing"] in _AT_WORK for rank in activity.values()):
             self._end(agreement.ended_for_another())
 
     # Once it has ended.
