@@ -71,7 +71,7 @@ signatures: []
 store_port: auto
 # A private file that every node can read, with a secret to replace the automatic key. RANKWATCH_SECRET also gives it.
 secret_file: null
-# How long a node may take to arrive.
+# How long a node may take to arrive. This default never cuts the job's own rendezvous timeout short.
 join_timeout: 10m
 # How long a node may be silent before it counts as gone.
 node_timeout: 60

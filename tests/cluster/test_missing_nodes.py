@@ -48,6 +48,14 @@ def test_a_node_that_never_arrives_is_named(nodes, present, named):
     assert alone.report["summary"] == f"{named} never arrived."
 
 
+@pytest.mark.slow
+def test_a_node_is_named_too_when_torchrun_is_the_first_to_give_up_on_it(nodes):
+    launcher = (*nodes.static(0), "--rdzv_conf=timeout=2")
+    alone = nodes.start(0, script=IDLE, launcher=launcher, RANKWATCH_JOIN_TIMEOUT=30)
+    assert nodes.finish(alone) == [1]
+    assert (alone.verdicts, alone.report["summary"]) == ([("rendezvous_failed", [])], "Node 1 never arrived.")
+
+
 def test_with_different_secrets_the_job_runs_and_both_nodes_warn(nodes):
     runs = [nodes.start(n, script=IDLE, RANKWATCH_SECRET=f"secret {n}", RANKWATCH_NODE_TIMEOUT=3) for n in range(2)]
     for node in runs:
@@ -134,12 +142,13 @@ def test_nodes_move_to_another_master_port_together(nodes):
 
 
 @pytest.mark.slow
-def test_an_elastic_job_grows_and_shrinks_without_using_a_restart(nodes):
+@pytest.mark.parametrize("home", [".", "elsewhere"])
+def test_an_elastic_job_grows_and_shrinks_without_using_a_restart(nodes, home):
     launcher = (*nodes.c10d("1:2")[:-2], "--rdzv_conf=last_call_timeout=8", "--nproc_per_node=1")
     options = {"launcher": launcher, "RANKWATCH_MAX_RESTARTS": 0, "RANKWATCH_NODE_TIMEOUT": 15}
     first = nodes.start(0, *FOR_EVER, **options)
     nodes.wait_until_training(first, steps=7)
-    second = nodes.start(1, *FOR_EVER, **options)
+    second = nodes.start(1, *FOR_EVER, HOME=nodes.folder / home, **options)
     first.wait_for(lambda: any(start["step"] for start in starts(nodes.folder, 1)), "both nodes have resumed")
     nodes.wait_until_training(first, second, steps=steps_taken(nodes.folder) + 6)
     before = starts(nodes.folder)

@@ -5,6 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from rankwatch.cluster import team
+from rankwatch.cluster.contact import Contact
+from rankwatch.cluster.link import Link
+from rankwatch.cluster.membership import Membership
+from rankwatch.model import Report, Verdict
 from resource_tools import RecordingJob
 
 NODE_TIMEOUT = 16
@@ -46,6 +50,23 @@ def test_silence_in_the_store_alone_ends_nothing(node):
     for second in range(1, 10 * NODE_TIMEOUT):
         node.tick(second)
     assert node.job.ended == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "lacks_key", "ends"),
+    [({}, False, False), ({"join_timeout": 300}, False, True), ({"join_timeout": 300}, True, False)],
+)
+def test_only_the_users_own_join_timeout_cuts_a_rendezvous_short(monkeypatch, settings, lacks_key, ends):
+    monkeypatch.setattr(team, "membership_of", lambda command, settings: None)
+    monkeypatch.setattr(Link, "start", lambda link: None)
+    job = RecordingJob(**settings)
+    job.command.launcher, job.report = "torchrun", lambda: Report("running", Verdict("none"))
+    contact = Contact(job, Membership(1, 2, 2, "127.0.0.1", 1, "job"), b"", lambda: True)
+    contact._link.clock, contact._link.lacks_key = 899, lacks_key  # torchrun waits for 900 s
+    member = team.Team(job)
+    member.attempt_started()
+    member._mind_the_absent(contact)
+    assert bool(job.ended) == ends
 
 
 def test_a_woken_supervisor_hears_its_ranks_before_it_judges(node):

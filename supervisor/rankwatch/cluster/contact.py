@@ -29,6 +29,7 @@ from rankwatch.cluster.secret import VARIABLE
 from rankwatch.feature import Job
 from rankwatch.model import Json, Verdict
 from rankwatch.report.run_folder import make_run_folder
+from rankwatch.settings import Settings
 from rankwatch.text import duration, printable
 
 NEWS_EVENT = "team_sample"
@@ -117,7 +118,12 @@ class Contact:
         return self._link.chair_is_dead if self._link.chair_is_silent else bool(self.status.get("dead"))
 
     @property
-    def is_locked_out(self) -> bool:
+    def gives_up_on_absent(self) -> bool:
+        """Whether join_timeout ends a rendezvous. By default that is left to the job's own timeout, often longer."""
+        return self._job.settings.join_timeout != Settings.join_timeout and not self._is_locked_out
+
+    @property
+    def _is_locked_out(self) -> bool:
         """Whether a member that has not joined may be there all the same, without the right key."""
         return self._link.lacks_key or self._link.has_mismatch
 
@@ -128,7 +134,7 @@ class Contact:
         limit = settings.join_timeout
         if self._impatient_since is not None:
             limit = min(limit, max(self._impatient_since, link.usable_since or 0) + settings.node_timeout)
-        if self.is_locked_out and self.state["met"]:
+        if self._is_locked_out and self.state["met"]:
             limit = min(limit, self._ended_at + _PATIENCE_WHEN_LOCKED_OUT)
         return link.absent if link.clock > limit else ""
 

@@ -185,7 +185,7 @@ class Team(Feature):
         overdue = contact.overdue
         if overdue and self._met:
             contact.warn_of_absence(overdue)
-        elif overdue and not contact.is_locked_out and self._is_coupled(contact) and self._is_waiting_to_meet():
+        elif overdue and contact.gives_up_on_absent and self._is_coupled(contact) and self._is_waiting_to_meet():
             self._end(agreement.ended_for_another())
 
     def _is_waiting_to_meet(self) -> bool:
