@@ -57,6 +57,7 @@ FINDINGS = (
     "memory_growth",
     "straggler",
     "checkpoint_skipped",
+    "files_preserved",
     "no_checkpoint",
     "no_progress_signal",
     "allocation_mismatch",

@@ -33,6 +33,10 @@ class Job(Protocol):
     def output_blocked(self) -> bool:
         """Whether the job may be waiting for whoever reads its output."""
 
+    @property
+    def stdin(self) -> str:
+        """A path that leads to the command's standard input."""
+
     def emit(self, kind: str, **fields: Any) -> None:
         """Add an event. Pulses and kinds that end in `_sample` are not written to the journal."""
 

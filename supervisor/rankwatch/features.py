@@ -9,6 +9,8 @@ from rankwatch.feature import F, Feature, Job
 from rankwatch.model import Verdict
 
 RESUME = "rankwatch.recover.resume:Resume"
+# With one of these off, nothing would keep a restart from doing harm.
+GUARDS = (RESUME, "rankwatch.recover.files:Files", "rankwatch.recover.reruns:Reruns")
 # Hooks run in this order: a verdict is refined before a plan is made from it, and reported last.
 OF_A_NODE = (
     "rankwatch.watch.stalls:StallWatch",
@@ -21,6 +23,7 @@ OF_A_NODE = (
     "rankwatch.recover.timeouts:TimeoutTuning",
     "rankwatch.recover.workers:WorkerTuning",
     "rankwatch.recover.ports:PortTuning",
+    *GUARDS[1:],
     "rankwatch.launch.spares:Spares",
 )
 SCHEDULER = "rankwatch.cluster.scheduler:Scheduler"

@@ -211,8 +211,8 @@ class AttemptLoop:
         elif stage.command.kind == "python" and not stage.saw_ranks and not attempt.events("loader"):
             plan.stop("it failed before any rank started")
         stage.features.call("prepare", self._verdict, plan)
-        if not stage.features.is_on(features.RESUME):
-            plan.stop("checkpoints were not being watched, and a fresh start could overwrite them")
+        if not all(map(stage.features.is_on, features.GUARDS)):
+            plan.stop("its files were not being watched, and a fresh start could overwrite them")
         record = policy.decide(
             self._verdict,
             plan,

@@ -73,6 +73,10 @@ class Stage:
     def output_blocked(self) -> bool:
         return self.run.output.blocked
 
+    @property
+    def stdin(self) -> str:
+        return f"/proc/{self.holder.pid}/fd/0"
+
     def emit(self, kind: str, **fields: Any) -> None:
         self.deliver({"kind": kind, "t": time.time(), "at": time.monotonic(), **fields})
 

@@ -1,4 +1,4 @@
-"""A workbench: the real probe in forked ranks, and the real feature, without paying for a launcher or an import."""
+"""A workbench: the real probe in forked ranks, and the real features, without paying for a launcher or an import."""
 
 import contextlib
 import json
@@ -17,7 +17,10 @@ import pytest
 from rankwatch.launch.command import Command
 from rankwatch.model import Verdict
 from rankwatch.probe.commands import edit_arguments
+from rankwatch.recover import policy
+from rankwatch.recover.files import Files
 from rankwatch.recover.plan import Plan
+from rankwatch.recover.reruns import Reruns
 from rankwatch.recover.resume import Resume
 from rankwatch.settings import Settings
 from rankwatch.watch.state import AttemptState
@@ -49,9 +52,10 @@ class Bench:
 
     def __init__(self, folder, memory=None, attentive=True, **settings):
         self.folder = Path(folder)
-        self.settings = Settings(**settings)
+        self.settings = Settings(**settings, given=frozenset(settings))
+        self.stdin = os.devnull
         self.command = Command(["python", "train.py"], sys.executable, {}, str(folder), "python", None, 2)
-        self.run_dir, self.probe_dir = self.folder / "run", self.folder / "probe"
+        self.run_dir, self.probe_dir = self.folder / "run", self.folder / ".rankwatch-probe"
         for path in (self.run_dir, self.probe_dir):
             path.mkdir(parents=True, exist_ok=True)
         self.memory = json.loads(json.dumps(memory or {}))
@@ -61,7 +65,19 @@ class Bench:
         self.said, self.findings, self.emitted, self.arguments = [], [], [], []
         self._unhandled = []
         self.plan = Plan()
+        self.recorded, self.policy = [], policy.Record()
         self.resume = Resume(self)
+        self.features = [self.resume, Files(self), Reruns(self)]
+
+    def feature(self, kind):
+        return next(feature for feature in self.features if isinstance(feature, kind))
+
+    def record(self, kind, **fields):
+        self.recorded.append({"kind": kind, **fields})
+
+    def call(self, hook, *arguments):
+        for feature in self.features:
+            getattr(feature, hook)(*arguments)
 
     def emit(self, kind, **fields):
         event = {"kind": kind, "t": time.time(), "at": time.monotonic(), **fields}
@@ -84,7 +100,7 @@ class Bench:
     def handle(self, event):
         assert event["kind"] != "probe_error", f"{event['where']}: {event['error']}"
         self.attempt.apply(event)
-        self.resume.on_event(event)
+        self.call("on_event", event)
 
     def tick(self, now=None):
         self.resume.tick(now or time.monotonic())
@@ -101,7 +117,7 @@ class Bench:
 
         torch.optim.SGD([torch.zeros(1)], lr=1)  # its imports are paid for once, here
         self.attempt = AttemptState(self.attempt.number + 1, self.plan, time.monotonic())
-        self.resume.attempt_started()
+        self.call("attempt_started")
         self.arguments = edit_arguments(list(arguments), self.plan.arguments or {})
         links = {}
         for number in range(ranks):
@@ -159,7 +175,7 @@ class Bench:
     def _be_rank(self, script, rank, world_size, connection):
         status = 1
         try:
-            from rankwatch.probe import link, protect, resume, saves, state, steps
+            from rankwatch.probe import crashes, data, file_log, link, protect, resume, saves, state, steps, trainings
 
             def send(kind, **fields):
                 connection.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
@@ -175,20 +191,26 @@ class Bench:
             sys.argv = ["train.py", *self.arguments]
             rank.sync, link.emit = send, emit
             state.role, state.rank, state.directory = "rank", rank.number, str(self.probe_dir)
+            state.first_cwd, file_log._launch = str(self.folder), f"0:{self.attempt.number}"
             settings = {"protect_checkpoints": self.settings.protect_checkpoints}
             state.plan.update(self.plan.probe, attempt=1, checkpoint=self.plan.checkpoint, settings=settings)
             os.environ.update(GROUP_RANK="0", RANKWATCH_CHECKPOINT=self.plan.checkpoint or "")
             from rankwatch.probe import commands
 
             commands._own_command[:] = ["python", *sys.argv]
-            send("hello", parent=0, executable="")
+            send("hello", parent=0, executable="", launch=file_log._launch)
             identity = {"local_rank": rank.number, "script": "train.py", "arguments": self.arguments, "variables": {}}
             send("rank", world_size=world_size, cwd=str(self.folder), **identity)
-            for part in (resume, steps, saves):
+            for part in (resume, steps, trainings, data, saves):
                 part.install()
             protect.set_place({"folder": str(self.run_dir / "kept")})
-            script(rank)
-            send("pulse", progress={"steps": state.steps})
+            try:
+                script(rank)
+            except Exception as error:
+                crashes.report(error)
+                raise
+            finally:
+                send("pulse", progress={"steps": state.steps, "batches": state.batches})
             send("exiting")
             status = 0
         except BaseException:
@@ -196,14 +218,34 @@ class Bench:
         finally:
             os._exit(status)
 
-    def decide(self, cause="killed", carry_out=True):
+    def decide(self, cause="killed", carry_out=True, ranks=()):
         """What the loop does after a fault. Returns the verdict and the plan."""
-        verdict = self.resume.refine(Verdict(cause))
+        verdict = self.resume.refine(Verdict(cause, list(ranks)))
         self.plan = Plan()
-        self.resume.prepare(verdict, self.plan)
+        self.call("prepare", verdict, self.plan)
         if carry_out and self.plan.action != "stop":
-            self.resume.carry_out(self.plan)
+            self.call("carry_out", self.plan)
         return verdict, self.plan
+
+    def supervise(self, script, *arguments, most=5):
+        """Attempts of one rank until it ends well or the plan is to stop. Returns each one's cause."""
+        causes = []
+        for _ in range(most):
+            (status,) = self.run(script, *arguments)
+            self.handle({"kind": "exited", "child": 0, "status": status, "at": time.monotonic()})
+            if not status and not self.ordered:
+                causes.append("none")
+                break
+            cause = "user_exception" if self.attempt.ranks[0].exception else "killed" if status < 0 else "unknown"
+            verdict, plan = self.decide(cause, carry_out=False, ranks=[0])
+            causes.append(verdict.cause)
+            self.ordered = None
+            self.policy = policy.decide(verdict, plan, self.policy, max_restarts=3, made_progress=True)
+            if plan.action == "stop":
+                break
+            self.call("carry_out", plan)
+        self.call("finished")
+        return causes
 
     @property
     def chosen(self):

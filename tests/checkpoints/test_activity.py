@@ -24,7 +24,7 @@ class Saving:
         self.ledger.apply({**common, "op": op, "at": at, **fields})
 
     def end(self, at):
-        self.report("end", at, signature=[1, 1, 1], error=None)
+        self.report("end", at, signature=[1, 1, 1], digest=None, error=None)
 
     def holds(self, now, more_to_come=False):
         return self.activity.can_finish(self.ledger.bursts[0], self.attempt, now, lambda burst: more_to_come)

@@ -150,11 +150,13 @@ def test_a_script_that_picks_by_itself_does_not_see_the_torn_one(bench):
 
 
 def spoil(path):
-    """Damage that leaves the archive's structure whole."""
+    """Damage from the disk, which leaves the archive's structure and the file's time as they were."""
+    status = os.stat(path)
     data = bytearray(Path(path).read_bytes())
     start = data.index(b"\x80\x02}")
     data[start + 2] = 0xFF
     Path(path).write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def test_an_unloadable_checkpoint_falls_back_to_the_one_before(bench):
@@ -252,31 +254,19 @@ def test_a_script_that_reads_its_checkpoint_but_counts_from_zero_is_stopped(benc
 
 
 @pytest.mark.parametrize("option", ["--resume", None])
-def test_weights_only_are_preserved_and_used_if_an_option_takes_them(bench, option):
+def test_with_weights_only_the_job_begins_again_and_they_are_preserved(bench, option):
     bench.run(script(best_weights, option=option))
     best = Path("out/best.pt").read_bytes()
-    notes = " ".join(bench.decide()[1].notes)
-    assert bench.chosen == ("out/best.pt" if option else None)
-    assert ("start afresh" if option else "no option") in notes
+    plan = bench.decide()[1]
+    assert (plan.checkpoint, plan.arguments) == (None, None)
+    assert "out/best.pt" in plan.notes[0]
     bench.run(script(best_weights, until=3, option=option, load=load_weights))
     assert Path("out/best.pt").read_bytes() != best
     assert [path.read_bytes() for path in bench.folder.glob(".rankwatch-kept/preserved/*/out/best.pt")] == [best]
-    assert not bench.decide()[1].advanced  # it got no further than the first time
 
 
-def test_large_weights_are_preserved_by_a_link_that_a_later_save_leaves_alone(bench, monkeypatch):
-    monkeypatch.setattr("rankwatch.recover.checkpoints.shelf._MOST_BYTES_COPIED", 0)
-    numbered = script(lambda step, state: torch.save(state["model"], f"out/net_{step}.pt"), until=21, option=None)
-    bench.run(numbered)
-    before = {path.name: path.read_bytes() for path in Path("out").iterdir()}
-    bench.decide()
-    assert os.stat("out/net_2.pt").st_nlink == 2
-    bench.run(lambda rank: (torch.manual_seed(1), numbered(rank)))
-    assert Path("out/net_2.pt").read_bytes() != before["net_2.pt"]
-    assert {path.name: path.read_bytes() for path in bench.folder.glob(".rankwatch-kept/**/*.pt")} == before
-
-
-def test_weights_that_the_option_refuses_lead_to_a_restart_from_the_beginning(bench):
+def test_weights_that_the_option_refuses_lead_to_a_restart_from_the_beginning(make_bench):
+    bench = make_bench(resume_arg="--resume {path}")
     bench.run(script(best_weights))
     bench.decide()
     assert bench.run(script(best_weights)) == [1]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rankwatch.causes import ECHOES
 from rankwatch.model import Evidence, Finding, Verdict, frames_from_rows
@@ -180,15 +180,25 @@ def _left_early(attempt: AttemptState, fault: Fault, echo: Verdict) -> Verdict |
     if not left:
         return None
     who, waiting = name_ranks(left, capital=True), name_ranks([fault.process.rank or 0])
+    waiting_stack = (fault.process.exception or {}).get("frames", [])
     steps = ", ".join(f"rank {number}: {rank.steps}" for number, rank in sorted(attempt.ranks.items())[:8])
     return Verdict(
         "rank_exited_early",
         sorted(left),
         f"{who} ended with status 0 while {waiting} still expected it in a collective.",
         evidence=[*echo.evidence[:1], Evidence(f"optimizer steps taken: {steps}", "probe")],
-        advice=["Give every rank the same number of batches (or use DDP's join()), and leave the loop on all at once."],
+        advice=[early_exit_advice(waiting_stack, [rank.steps for rank in attempt.ranks.values()])],
         frame=echo.frame,
     )
+
+
+def early_exit_advice(waiting_stack: Sequence[Sequence[Any]], steps: Collection[int]) -> str:
+    """For ranks that wait for one which has left, by where they wait and how many steps each rank took."""
+    if len(set(steps)) > 1:
+        return "Give every rank the same number of batches (or use DDP's join()), and leave the loop on all at once."
+    if any(row[0].endswith("nn/parallel/distributed.py") for row in waiting_stack):
+        return "DDP's forward is a collective too. To evaluate on one rank, call model.module and not the wrapper."
+    return "Call that collective on every rank or on none, and look for a return or an exit that only some ranks take."
 
 
 def _judge_command(attempt: AttemptState, from_output: Verdict | None, signatures: Sequence[Signature]) -> Verdict:

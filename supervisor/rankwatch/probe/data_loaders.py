@@ -77,6 +77,7 @@ def _capping_workers(get_iterator: Callable[..., Any]) -> Callable[..., Any]:
 def _overrides(loader: Any) -> dict[str, int]:
     if state.role == "worker":
         return {}
+    state.plain_loader_length = _plain_length(loader)
     shape = _shape(loader, state.plan.get("changes", {}).get("num_workers"))
     if tuple(shape.values()) not in _shapes and len(_shapes) < _MOST_REMEMBERED:
         _shapes.add(tuple(shape.values()))
@@ -84,6 +85,17 @@ def _overrides(loader: Any) -> dict[str, int]:
     if shape["workers"] == shape["script_workers"]:
         return {}
     return {"num_workers": shape["workers"]} if shape["workers"] else {"num_workers": 0, "timeout": 0}
+
+
+def _plain_length(loader: Any) -> int | None:
+    """The number of batches, where torch's own classes choose them, and so begin at the first."""
+    batches = loader.batch_sampler
+    sampler = getattr(batches, "sampler", loader.sampler)
+    parts = [loader, sampler] + [batches] * (batches is not None)
+    plain = all(type(part).__module__.startswith("torch.utils.data") for part in parts)
+    source = getattr(sampler, "data_source", None)
+    # Asking a data set for its length runs the script's code, which the loader is about to do anyway.
+    return len(loader) if plain and (source is not None or hasattr(sampler, "num_replicas")) else None
 
 
 def _shape(loader: Any, cap: int | None) -> dict[str, Any]:

@@ -16,11 +16,16 @@ if TYPE_CHECKING:
 
     Function = TypeVar("Function", bound=Callable[..., Any])
 
+_marked: set[CodeType] = set()
+
 
 def untraced(function: Function) -> Function:
     """Unlike `torch.compiler.disable`, this imports nothing and adds no frame to a traceback."""
     vars(function)["_torchdynamo_disable"] = True  # not inlined into a compiled caller
-    hooks.when_imported("torch._dynamo.eval_frame", lambda module: _skip_with_callees(module, function.__code__))
+    code = function.__code__
+    if code not in _marked:  # closures share theirs
+        _marked.add(code)
+        hooks.when_imported("torch._dynamo.eval_frame", lambda module: _skip_with_callees(module, code))
     return function
 
 

@@ -1,4 +1,4 @@
-"""Stand between the script and the calls that open, rename and delete files. No one of them sees every save."""
+"""Stand between the script and the calls that open, rename and delete files. No one of them sees every write."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import io
 import os
 import sys
 
-from . import dynamo, hooks, loads, protect, saves, state
+from . import dynamo, hooks, inputs, loads, outputs, protect, room, saves, shell, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,11 +35,16 @@ class _Open(_StandIn):
     @dynamo.untraced
     def __call__(self, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
         save = None
-        if not self._finalizing() and state.role != "worker" and isinstance(mode, str):
-            if "w" in mode or "x" in mode:
-                save = hooks.attempt(saves.before_open, file, mode)
-            elif not loads.settled:
-                hooks.attempt(loads.note_read, file)
+        watched = not self._finalizing() and isinstance(mode, str)
+        writes = watched and mode.strip("rbtU") != ""
+        if writes:
+            save = hooks.attempt(_before_writing, file, mode)
+        elif watched and not (loads.settled and state.steps):
+            hooks.attempt(_before_reading, file)
+        yields = writes and "w" in mode and protect.may_hold_copies() and (path := loads.path_of(file))
+        synced = yields and hooks.attempt(room.reports_errors_late, path)
+        if synced and "b" in mode and not args:
+            kwargs.setdefault("buffering", room.SYNCED_BUFFER)
         try:
             opened = self.__wrapped__(file, mode, *args, **kwargs)
         except BaseException as error:
@@ -49,14 +54,20 @@ class _Open(_StandIn):
             raise
         if save is not None:
             hooks.attempt(saves.end_when_closed, save, opened)
+        if yields:
+            hooks.attempt(room.retry_writes, opened, path, synced)
         return opened
 
 
-class _Remove(_StandIn):
+class _Announced(_StandIn):
+    """A call whose first argument is a path, and that `before` is told of."""
+
+    before: Callable[..., None]
+
     @dynamo.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._finalizing() and args and kwargs.get("dir_fd") is None:
-            hooks.attempt(_before_removal, args[0])
+            hooks.attempt(self.before, *args[:2])
         try:
             return self.__wrapped__(*args, **kwargs)
         except BaseException as error:
@@ -79,39 +90,103 @@ class _Rename(_StandIn):
             self._hide_frame(error)
             raise
         if watched:
-            hooks.attempt(saves.note_new_name, args[0], args[1], is_link)
+            hooks.attempt(_after_rename, args[0], args[1], is_link)
 
 
 def install() -> None:
     if isinstance(builtins.open, _Open):
         return
-    stand_ins: dict[str, Any] = {"open": _Open("io", "open", builtins.open)}
-    builtins.open = stand_ins["open"]
-    if io.open is stand_ins["open"].__wrapped__:
-        io.open = stand_ins["open"]
+    stand_ins: list[Any] = [_Open("io", "open", builtins.open)]
+    builtins.open = stand_ins[0]
+    if io.open is stand_ins[0].__wrapped__:
+        io.open = stand_ins[0]
     else:
-        stand_ins.pop("open").__module__ = "builtins"
-    for kind, names in ((_Remove, ("remove", "unlink")), (_Rename, ("rename", "replace", "link"))):
-        for name in names:
-            original = getattr(os, name)
-            stand_ins[name] = kind("os", name, original)
-            setattr(os, name, stand_ins[name])
-            for abilities in (os.supports_dir_fd, os.supports_follow_symlinks):
-                if original in abilities:
-                    abilities.add(stand_ins[name])
+        stand_ins.pop().__module__ = "builtins"
+    announced = {
+        "remove": _before_removal,
+        "unlink": _before_removal,
+        "open": _before_opening_descriptor,
+        "truncate": _before_truncating,
+        "mkdir": _before_making_folder,
+    }
+    for name in (*announced, "rename", "replace", "link"):
+        original = getattr(os, name)
+        stand_in: Any = (_Announced if name in announced else _Rename)("os", name, original)
+        stand_in.before = announced.get(name)
+        stand_ins.append(stand_in)
+        setattr(os, name, stand_in)
+        for abilities in (os.supports_dir_fd, os.supports_follow_symlinks, os.supports_fd):
+            if original in abilities:
+                abilities.add(stand_in)
     hooks.when_imported("shutil", _watch_shutil)
+    hooks.when_imported("h5py._hl.files", _watch_h5py)
+    hooks.when_imported("torch.jit._script", _watch_torchscript)
+    shell.install()
     # Up to Python 3.10, pathlib holds on to the functions that it found when it was imported.
     accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
-    for name, stand_in in stand_ins.items():
-        if getattr(accessor, name, None) is stand_in.__wrapped__:
-            setattr(accessor, name, stand_in)
+    for stand_in in stand_ins:
+        if getattr(accessor, stand_in.__name__, None) is stand_in.__wrapped__:
+            setattr(accessor, stand_in.__name__, stand_in)
+
+
+def _before_reading(file: Any) -> None:
+    if not loads.settled and state.role != "worker":
+        loads.note_read(file)
+    if not state.steps and not state.waiting:
+        inputs.note_read(file, loads.path_of(file))
+
+
+def _before_writing(file: Any, mode: str) -> saves.Save | None:
+    path = loads.path_of(file)
+    return None if path is None else saves.before_open(path, mode)
+
+
+def _before_opening_descriptor(file: Any, flags: int = os.O_RDONLY) -> None:
+    path = loads.path_of(file) if flags & os.O_ACCMODE != os.O_RDONLY else None
+    if path is not None and flags & os.O_APPEND and not flags & os.O_TRUNC:
+        outputs.note_write(path)
+    elif path is not None and not os.path.isdir(path):  # as it is for a file with no name
+        protect.before_overwrite(path, False, "truncated" if flags & os.O_TRUNC else "changed")
+
+
+def _before_truncating(file: Any, length: int = 0) -> None:
+    _before_opening_descriptor(file, os.O_WRONLY | (0 if length else os.O_TRUNC))
+
+
+def _before_making_folder(folder: Any, mode: int = 0) -> None:
+    path = loads.path_of(folder)
+    if path is not None:
+        outputs.note_folder(path)
 
 
 def _before_removal(target: Any) -> None:
     path = loads.path_of(target)
-    if path is not None and state.role != "worker":
+    if path is not None and state.role == "worker":
+        outputs.before_removal(path)
+    elif path is not None:
         saves.end_closed_files()
         protect.before_removal(path)
+
+
+def _after_rename(old: Any, new: Any, is_link: bool) -> None:
+    source, target = loads.path_of(old), loads.path_of(new)
+    if source is not None and target is not None:
+        outputs.note_rename(source, target)
+        saves.note_new_name(source, target, is_link)
+
+
+def _watch_h5py(module: ModuleType) -> None:
+    """Like TorchScript, it writes large files in native code."""
+
+    def note(name: Any, mode: str, *args: Any, **kwargs: Any) -> None:
+        if mode != "r":
+            _before_opening_descriptor(name, os.O_WRONLY | (os.O_TRUNC if mode == "w" else 0))
+
+    saves.watch(module, "make_fid", note)
+
+
+def _watch_torchscript(module: ModuleType) -> None:
+    saves.watch(module.RecursiveScriptModule, "save", lambda script, f, **options: _before_truncating(f))
 
 
 def _watch_shutil(shutil: ModuleType) -> None:

@@ -6,12 +6,12 @@ import contextlib
 import os
 import sys
 
-from . import commands, dynamo, hooks, keep, link, state
+from . import commands, dynamo, hooks, inputs, keep, link, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
-    from typing import Any, Callable
+    from typing import Any, Callable, NoReturn
 
 # Some loaders take a dummy step for each optimizer first, to create the state that they then fill.
 _STEPS_BEFORE_LOADING = 10
@@ -26,6 +26,10 @@ postponed = False
 _loads_reported = 0
 _optimizer_loaded = False
 _counters_checked = False
+_loaded: list[str] = []
+_read_again = False
+# The lines that first read the checkpoint, and how many steps, saves and optimizers there had been.
+_first_reads: dict[tuple[Any, ...], tuple[int, int, int]] = {}
 
 
 def path_of(target: Any) -> str | None:
@@ -56,6 +60,8 @@ def watch(owner: Any, name: str, source_of: Callable[..., Any]) -> None:
     def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo.untraced
         def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if state.plan.get("checkpoint"):
+                hooks.attempt(lambda: _check_reader(path_of(source_of(*args, **kwargs))))
             try:
                 result = original(*args, **kwargs)
             except Exception as error:
@@ -70,6 +76,42 @@ def watch(owner: Any, name: str, source_of: Callable[..., Any]) -> None:
     hooks.wrap(owner, name, make_wrapper)
 
 
+def _check_reader(path: str | None) -> None:
+    """The path that we put on the command line is for one training, and a loop over folds would load it for each.
+
+    A script whose checkpoints say which training they are of may read it each time, but must take it only once.
+    """
+    global _read_again
+    if not state.plan.get("resume", {}).get("once") or path is None or _owner_of(path) != state.plan["checkpoint"]:
+        return
+    from . import stacks
+
+    lines = (path, *(tuple(row[:3]) for row in stacks.stack_of(sys._getframe(), with_code=False)))
+    counts = (state.steps, state.saves, state.optimizers)
+    if any(_is_same_call(lines, other) and counts != then for other, then in _first_reads.items()):
+        if state.plan["resume"]["once"] == "read":
+            stop("inexact", how="other")
+        _read_again = True
+    if len(_first_reads) < _MOST_LOADS_REPORTED:
+        _first_reads.setdefault(lines, counts)
+
+
+def _is_same_call(lines: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    """From the same lines; or, as in `train(seed=0); train(seed=1)`, from another call of the function that trains."""
+    if len(lines) != len(other) or lines[0] != other[0]:
+        return False
+    differing = [depth for depth, pair in enumerate(zip(lines, other)) if pair[0] != pair[1]]
+    return not differing or (len(differing) == 1 and _trains(lines[differing[0] + 1 :]))
+
+
+def _trains(lines: tuple[Any, ...]) -> bool:
+    return bool(lines) and (lines[0][0], lines[0][2]) in state.training_functions
+
+
+def has_loaded(series: list[str]) -> bool:
+    return any(keep.is_in_series(path, series) for path in _loaded)
+
+
 def note_read(file: Any) -> None:
     global settled
     expected = state.plan.get("resume", {}).get("expected")
@@ -78,8 +120,22 @@ def note_read(file: Any) -> None:
         return
     path = path_of(file)
     checkpoint = _owner_of(path) if path and not path.endswith((".py", ".pyc")) else None
-    if checkpoint and os.path.isfile(file):
+    if checkpoint and path and os.path.isfile(file):
+        _check_unchanged(path)
         _confirm(checkpoint)
+
+
+def _check_unchanged(path: str) -> None:
+    """Another job may have saved over it since the supervisor looked."""
+    chosen = state.plan["resume"].get("digests", {}).get(os.path.realpath(path))
+    if chosen and not state.steps and not state.saves and not _was_read():
+        now = keep.digest_of(path)
+        if now is not None and now[:2] != chosen[:2] and now[2] != chosen[2]:
+            stop("replaced", path=path)
+
+
+def _was_read() -> bool:
+    return bool((keep.signature_of(_marker()) or [0])[0])
 
 
 def _owner_of(path: str) -> str | None:
@@ -131,7 +187,7 @@ def check_counters(saved: dict[Any, Any]) -> None:
         now.append(saved[name])
     if now < before:
         before_save()
-        _stop(f"was about to save {name} {now[-1]}, having been at {before[-1]}", read=True)
+        stop("ignored", what=f"was about to save {name} {now[-1]}, having been at {before[-1]}", read=True)
 
 
 def _confirm(checkpoint: str) -> None:
@@ -140,7 +196,7 @@ def _confirm(checkpoint: str) -> None:
     # A script may look into several before it takes one.
     settled = checkpoint == state.plan.get("checkpoint")
     # Often one process reads for all: the parent of spawned ranks, or rank 0 before a broadcast.
-    marker = os.open(_marker(), os.O_WRONLY | os.O_CREAT, 0o600)
+    marker = keep.open_descriptor(_marker(), os.O_WRONLY | os.O_CREAT, 0o600)
     os.write(marker, b"1")
     os.close(marker)
 
@@ -158,14 +214,15 @@ def _insist(what: str) -> None:
     on_first_node = not state.rank or os.environ.get("GROUP_RANK") == "0"
     is_script = commands.own_script() in (resume.get("script"), "-c") or not resume.get("script")
     judges = resume.get("verify") and resume.get("expected") and on_first_node and is_script
-    if not judges or (keep.signature_of(_marker()) or [0])[0]:
+    if not judges or _was_read():
         settled = True
         return
-    _stop(what)
+    stop("ignored", what=what, read=False)
 
 
-def _stop(what: str, read: bool = False) -> None:
-    link.emit("resume_ignored", what=what, read=read, steps=state.steps)
+def stop(why: str, **facts: Any) -> NoReturn:
+    """End a restarted process before it does harm."""
+    link.emit("restart_stopped", why=why, steps=state.steps, **facts)
     for stream in (sys.stdout, sys.stderr):
         hooks.attempt(stream.flush)
     # No exception: the script's handlers and `finally` blocks are likely to save.
@@ -188,6 +245,10 @@ def _report_load(path: str | None, error: Exception | None) -> None:
 
         _loads_reported += 1
         protect.remember(path, saved=False)
+        if not state.steps:
+            _loaded.append(path)
+            if not state.plan.get("checkpoint"):
+                inputs.note(path)
         link.emit("save_sample", op="loaded", path=path, signature=keep.signature_of(path))
         resume = state.plan.get("resume", {})
         if not settled and [os.path.basename(path), os.path.getsize(path)] == resume.get("likeness"):
@@ -198,6 +259,8 @@ def _watch_optimizer(module: ModuleType) -> None:
     def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def load_state_dict(*args: Any, **kwargs: Any) -> Any:
             global _optimizer_loaded
+            if _read_again and _optimizer_loaded and state.steps:
+                stop("inexact", how="other")
             if not _optimizer_loaded and _loads_reported:
                 _optimizer_loaded = True
                 link.emit("save_sample", op="optimizer_loaded")

@@ -59,7 +59,11 @@ def _is_argv_replaced() -> bool:
 
 
 def _is_of_interest(action: argparse.Action) -> bool:
-    return bool(_OF_INTEREST.search(" ".join(action.option_strings))) or "resum" in (action.help or "").lower()
+    return bool(_OF_INTEREST.search(" ".join(action.option_strings))) or "resum" in _help_of(action).lower()
+
+
+def _help_of(action: argparse.Action) -> str:
+    return action.help if isinstance(action.help, str) else ""  # Hydra's may be an object that does work when shown
 
 
 def _values_taken(action: argparse.Action) -> int | str:
@@ -91,7 +95,7 @@ def _describe(parser: argparse.ArgumentParser, action: argparse.Action, source: 
         "turns_off": action.nargs == 0 and action.const is False,
         "default_is_bool": isinstance(action.default, bool),
         "choices": [str(choice) for choice in action.choices][:20] if isinstance(action.choices, (list, tuple)) else [],
-        "help": f"{action.metavar or ''} {action.help or ''}"[:400],
+        "help": f"{action.metavar or ''} {_help_of(action)}"[:400],
         "dest": action.dest,
         "uses": [line.strip()[:200] for line in source.splitlines() if action.dest in line and use.match(line)][:20],
         "excludes": [

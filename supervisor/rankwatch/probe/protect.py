@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 
-from . import keep, link, loads, state
+from . import file_log, keep, link, loads, outputs, rescue, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 _MOST_REMEMBERED = 4096
 _MOST_IN_A_TREE = 20_000
+_NO_ROOM = "no-room"
+_RELEASED_WITHIN = 5.0  # of the next step, by the supervisor
 # In the place of a moment.
 _INHERITED = -1
 _FAILED = -2
@@ -29,6 +31,7 @@ _companions: set[str] = set()
 _place: str | None = None
 _knows_plan = False
 _unprotected_reported = False
+_kept_at: tuple[int, float] | None = None  # the moment and the time of the last copy
 
 
 def moment() -> int:
@@ -78,21 +81,23 @@ def is_new_companion(path: str) -> bool:
     return True
 
 
-def before_overwrite(path: str) -> None:
-    loads.before_destroying(path)
-    if not _keep(path, in_place=True):
-        spare_preserved(path)
-
-
-def spare_preserved(path: str) -> None:
-    """What was preserved for a restart without full state may be a link to this very file."""
-    if state.plan.get("resume", {}).get("linked") and keep.signature_of(path) and os.stat(path).st_nlink > 1:
-        keep.detach(os.path.realpath(path))
+def before_overwrite(path: str, is_checkpoint: bool, fate: str = "truncated") -> None:
+    """`path` is about to be "truncated", or "changed" in place."""
+    if is_checkpoint:
+        loads.before_destroying(path)
+    earlier = outputs.left_by_earlier_attempt(path)
+    kept = _keep(path, in_place=True) if is_checkpoint else None
+    if earlier and kept and keep.signature_of(path) != earlier:
+        outputs.keep_earlier(path, earlier, "removed", source=kept)
+    elif earlier:
+        outputs.keep_earlier(path, earlier, fate)
+    outputs.note_write(path)
 
 
 def before_removal(path: str) -> None:
     """`path`, a file or a tree, is about to be deleted or replaced by a rename."""
     loads.before_destroying(path)
+    outputs.before_removal(path)
     if os.path.islink(path) or not os.path.exists(path) or keep.is_temporary(path) or keep.FOLDER_NAME in path:
         return
     if not os.path.isdir(path):
@@ -120,25 +125,52 @@ def _is_superseded(path: str) -> bool:
     return False
 
 
-def _keep(path: str, in_place: bool, needed: int = 0, outside: str | None = None) -> bool:
+def _keep(path: str, in_place: bool, needed: int = 0, outside: str | None = None) -> str | None:
+    global _kept_at
     signature = keep.signature_of(path)
     if not signature or not signature[0] or not state.plan.get("settings", {}).get("protect_checkpoints", True):
-        return False
+        return None
     if _known.get(path) == _FAILED or (in_place and not os.access(path, os.W_OK)):
-        return False
+        return None
     _rotate(path)
-    if not keep.has_room(path, needed or signature[0]):
+    if os.path.exists(file_log.own_path(_NO_ROOM)) or not keep.has_room(path, needed or signature[0]):
         _report_unprotected(path, "the disk has no room for a second copy")
-        return False
-    place = _place or state.plan.get("resume", {}).get("keep_in")
-    kept = keep.keep(path, signature, place, in_place, outside)
+        return None
+    kept = keep.keep(path, signature, _preferred_place(), in_place, outside)
     if kept is None:
         if keep.signature_of(path) == signature:
             _report_unprotected(path, "no link to it can be made")
-        return False
+        return None
     _kept.setdefault(keep.pattern_of(path), []).append((path, moment(), kept))
+    _kept_at = (moment(), time.monotonic())
+    rescue.note("kept", path, kept)
     link.emit("save_sample", op="kept", copy=kept, moment=moment())
-    return True
+    return kept
+
+
+def _preferred_place() -> str | None:
+    place: str | None = _place or state.plan.get("resume", {}).get("keep_in")
+    return place
+
+
+def may_hold_copies() -> bool:
+    return _kept_at is not None and (_kept_at[0] == moment() or time.monotonic() - _kept_at[1] < _RELEASED_WITHIN)
+
+
+def give_way(path: str) -> bool:
+    """Remove the copies of every rank and node, since writing `path` needs their room. False if there were none."""
+    import glob
+
+    run = os.path.dirname(_preferred_place() or "/").partition("/nodes/")[0]
+    patterns = [f"{glob.escape(run)}/{inner}kept/*" for inner in ("", "nodes/*/")] if run != "/" else []
+    patterns += [f"{glob.escape(place)}/*" for place in keep.hiding_places(path)]
+    copies = [copy for pattern in patterns for copy in glob.glob(pattern) if os.path.isfile(copy)]
+    for copy in copies:
+        keep.discard(copy)
+    if copies:
+        file_log.add(suffix=_NO_ROOM)  # no rank of this attempt is to keep another
+        _report_unprotected(path, "the disk or the quota has no room for a second copy")
+    return bool(copies) or may_hold_copies()  # another rank may have been first
 
 
 def _rotate(path: str) -> None:

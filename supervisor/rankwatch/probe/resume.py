@@ -1,10 +1,10 @@
-"""The part of resuming that every Python process of the job loads. The rest waits until it is needed."""
+"""The part of resuming that every Python process of the job loads. The rest waits for torch."""
 
 from __future__ import annotations
 
 import os
 
-from . import api, hooks, state
+from . import api, files, hooks, inputs, outputs, protect
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,22 +15,14 @@ if TYPE_CHECKING:
 def install() -> None:
     hooks.when_imported("argparse", _watch_parsers)
     hooks.wrap(api, "checkpoint_saved", _protecting)
-    if state.plan.get("checkpoint"):  # the script may read it without torch, or before importing that
-        from . import files
-
-        files.install()
+    for part in (files, inputs, outputs):
+        part.install()
 
 
 def _protecting(declare: Callable[[str], None]) -> Callable[[str], None]:
-    def protect_from_now_on(path: str) -> None:
-        from . import files, protect
-
-        files.install()
-        protect.remember(os.path.abspath(path))
-
     def checkpoint_saved(path: str) -> None:
         declare(path)
-        hooks.attempt(protect_from_now_on, path)
+        hooks.attempt(lambda: protect.remember(os.path.abspath(path)))
 
     return checkpoint_saved
 

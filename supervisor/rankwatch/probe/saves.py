@@ -4,17 +4,36 @@ from __future__ import annotations
 
 import _thread
 import os
+import re
 import sys
 import time
 import weakref
 from collections import deque
 
-from . import dynamo, hooks, keep, link, loads, protect, state
+from . import (
+    dynamo,
+    file_log,
+    hooks,
+    keep,
+    link,
+    loads,
+    loops,
+    outputs,
+    protect,
+    rescue,
+    room,
+    stacks,
+    state,
+    trainings,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, Callable
+
+_LONG_AFTER_A_SAVE = 2.0
+_IF_IMPROVED = re.compile(r"\s*(el)?if .*(best|improv)", re.IGNORECASE)
 
 # The training call in progress, as a framework's name and the call's number in the script.
 training_call: list[Any] | None = None
@@ -27,6 +46,7 @@ _written: deque[tuple[str, int]] = deque(maxlen=16)
 _buffered_at: int | None = None
 # The moment of the last save, until training goes on.
 _saved_at: int | None = None
+_saved_time = 0.0
 # For a thread that saves while training goes on: its moment, when it was last busy, and the series it wrote.
 _background: dict[int, tuple[int, float, set[str]]] = {}
 
@@ -47,10 +67,12 @@ class Save:
         if not companion:
             loads.before_save()
             _saved_at, state.after_step = self.moment, _report_training_on
-        if not (framework or opened) and (companion or outer or protect.is_checkpoint_file(path)):
-            protect.before_overwrite(path)
-        elif not (framework or opened):
-            protect.spare_preserved(path)
+        if not (framework or opened):
+            protect.before_overwrite(path, bool(companion or outer or protect.is_checkpoint_file(path)))
+        if _saved_at is not None:
+            rescue.note("begin", path)
+        if not (companion or outer or background):
+            facts.update(_place_of_save())
         handled = sys.exc_info()[1]
         if isinstance(handled, Exception) and not isinstance(handled, (StopIteration, OSError)):
             facts["handling"] = type(handled).__name__
@@ -67,6 +89,8 @@ class Save:
         if self.thread in _background:
             moment, _, series = _background[self.thread]
             _background[self.thread] = (moment, time.monotonic(), series)
+        if error is None:
+            rescue.note("end", self.path)
         if self.companion:
             self._emit("companion", signature=keep.signature_of(self.path))
             return
@@ -76,14 +100,27 @@ class Save:
             protect.remember(self.path)
         elif not self.framework:
             protect.save_failed(self.path)
-        self._emit("end", signature=keep.signature_of(self.path), error=error and type(error).__name__)
+        signature = keep.signature_of(self.path)
+        digest = keep.digest_of(self.path) if signature else None
+        self._emit("end", signature=signature, digest=digest, error=error and type(error).__name__)
 
     def _emit(self, op: str, **fields: Any) -> None:
         common = {"path": self.path, "framework": self.framework, "moment": self.moment, "steps": state.steps}
         link.emit("save_sample", op=op, **common, **fields)
 
 
+def _place_of_save() -> dict[str, Any]:
+    global _saved_time
+    _saved_time = time.monotonic()
+    place = trainings.where()
+    own = [row for row in place["stack"] if not file_log.is_installed(row[0])]
+    headers = (line for row in own for _, line in loops.headers_around(row[0], row[1]))
+    return {**place, "on_improvement": any(map(_IF_IMPROVED.match, headers))}
+
+
 def install() -> None:
+    import atexit
+
     from . import files, frameworks
 
     torch = sys.modules["torch"]
@@ -93,6 +130,8 @@ def install() -> None:
     loads.install(torch)
     frameworks.install()
     hooks.when_imported("safetensors.torch", _watch_safetensors)
+    hooks.when_imported("fsspec.spec", _watch_fsspec)
+    atexit.register(hooks.attempt, end_closed_files)
     state.pulse_readers.append(_add_to_pulse)
     state.requests["keep_in"] = protect.set_place
     os.register_at_fork(after_in_child=_forget_in_child)
@@ -102,21 +141,31 @@ def watch(owner: Any, name: str, describe: Callable[..., dict[str, Any] | None])
     """Treat calls of a function as saves. `describe` gets its arguments, and returns those of `Save` or None."""
 
     def begin(args: Any, kwargs: Any) -> Save | None:
-        if state.role == "worker":
-            return None
         end_closed_files()
         try:
             facts = describe(*args, **kwargs)
         except TypeError:
             return None  # the function itself will say what is wrong with its arguments
-        return Save(**facts) if facts and facts["path"] else None
+        if not facts or not facts["path"]:
+            return None
+        if state.role == "worker":  # it fills a cache, or writes results
+            protect.before_overwrite(facts["path"], False)
+            return None
+        return Save(**facts)
 
     def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         @dynamo.untraced
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             save = hooks.attempt(begin, args, kwargs)
             try:
-                result = original(*args, **kwargs)
+                for tries_left in reversed(range(room.TRIES)):
+                    try:
+                        result = original(*args, **kwargs)
+                        break
+                    except Exception as error:
+                        path = save.path if tries_left and save is not None and not save.framework else None
+                        if not (path and hooks.attempt(room.made_room, error, path)):
+                            raise
             except BaseException as error:
                 if save is not None:
                     hooks.attempt(save.end, error)
@@ -131,24 +180,30 @@ def watch(owner: Any, name: str, describe: Callable[..., dict[str, Any] | None])
     hooks.wrap(owner, name, make_wrapper)
 
 
-def before_open(file: Any, mode: str) -> Save | None:
+def before_open(path: str, mode: str) -> Save | None:
     """A file is about to be opened for writing. Returns the save that this begins, if any."""
     global _buffered_at
-    path = loads.path_of(file)
-    if path is None or any(save.path == path and _is_own_call(save) for save in _active):
+    if any(save.path == path and _is_own_call(save) for save in _active):
         return None
-    end_closed_files()
-    if "b" in mode and (_buffered_at == protect.moment() or protect.is_checkpoint_file(path)):
-        if keep.holds_tensors(path) or keep.is_temporary(path):
-            _buffered_at = None
-        return Save(path)
-    if _enclosing(path):
-        return Save(path, companion=not keep.holds_tensors(path))
-    if protect.is_new_companion(path):
-        return Save(path, companion=True)
-    if keep.holds_tensors(path):
-        protect.spare_preserved(path)
-    _written.append((path, protect.moment()))
+    if "w" not in mode and "x" not in mode:
+        if "a" in mode:
+            outputs.note_write(path)
+        else:
+            protect.before_overwrite(path, False, "changed")
+        return None
+    if state.role != "worker":
+        end_closed_files()
+        if "b" in mode and (_buffered_at == protect.moment() or protect.is_checkpoint_file(path)):
+            if keep.holds_tensors(path) or keep.is_temporary(path):
+                _buffered_at = None
+            outputs.note_buffer(reached_file=True)
+            return Save(path)
+        if _enclosing(path):
+            return Save(path, companion=not keep.holds_tensors(path))
+        if protect.is_new_companion(path):
+            return Save(path, companion=True)
+        _written.append((path, protect.moment()))
+    protect.before_overwrite(path, False)
     return None
 
 
@@ -168,9 +223,8 @@ def end_closed_files() -> None:
             save.end()
 
 
-def note_new_name(old: Any, new: Any, is_link: bool) -> None:
-    source, target = loads.path_of(old), loads.path_of(new)
-    if source is None or target is None or state.role == "worker":
+def note_new_name(source: str, target: str, is_link: bool) -> None:
+    if state.role == "worker":
         return
     end_closed_files()
     if protect.is_known(source) or protect.is_checkpoint_file(target) or _enclosing(target):
@@ -218,14 +272,16 @@ def _torch_save_target(obj: Any, f: Any, *args: Any, **kwargs: Any) -> dict[str,
     global _buffered_at
     if isinstance(obj, dict):
         loads.check_counters(obj)
+        trainings.note_saved(obj)
     path = loads.path_of(f)
-    if path is not None:
+    if path is not None or state.role == "worker":
         return {"path": path}
     path = loads.path_of(getattr(f, "name", None))
     if path is None:
         # Tensors are also pickled this way, to be sent to another process.
         if isinstance(obj, dict) and not any(save.framework for save in _active):
             _buffered_at = protect.moment()
+            outputs.note_buffer(reached_file=False)
     elif not any(save.path == path and not save.companion for save in _active):
         for entry in [entry for entry in _open_files if entry[0].path == path]:
             _open_files.remove(entry)
@@ -238,13 +294,24 @@ def _watch_safetensors(module: ModuleType) -> None:
     watch(module, "save_file", lambda tensors, filename, *args, **kwargs: {"path": loads.path_of(filename)})
 
 
+def _watch_fsspec(module: ModuleType) -> None:
+    def note(system: Any, path: Any = "", mode: str = "rb", *args: Any, **kwargs: Any) -> None:
+        protocol = system.protocol if isinstance(system.protocol, str) else system.protocol[0]
+        if "w" in mode and protocol not in ("file", "local", "memory"):
+            outputs.note_remote(f"{protocol}://")
+
+    watch(module.AbstractFileSystem, "open", note)
+
+
 def _report_training_on() -> None:
     """The step after a save shows that the save was whole. The next pulse could be too late to say so."""
     global _saved_at
     end_closed_files()
     if _saved_at is not None and protect.moment() > _saved_at:
         _saved_at = state.after_step = None
-        link.emit("save_sample", op="stepped", moment=protect.moment(), steps=state.steps)
+        rescue.forget()
+        place = {} if _in_background() else trainings.where()
+        link.emit("save_sample", op="stepped", moment=protect.moment(), steps=state.steps, **place)
 
 
 def _add_to_pulse(pulse: dict[str, Any]) -> None:
@@ -252,6 +319,8 @@ def _add_to_pulse(pulse: dict[str, Any]) -> None:
     loads.check_progress()
     saves = [save for save in _active if not save.companion]
     pulse["saving"] = saves[0].path if saves else None
+    if _saved_at is not None and not saves and time.monotonic() - _saved_time > _LONG_AFTER_A_SAVE:
+        pulse["after_save"] = stacks.main_stack()  # all that will be known of where a SIGKILL struck
     if saves:
         frames = sys._current_frames()
         tops = [frames[save.thread].f_code.co_filename for save in saves if save.thread in frames]

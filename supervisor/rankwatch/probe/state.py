@@ -25,6 +25,7 @@ PLAN = "_RANKWATCH_PLAN"
 BOOT = "_RANKWATCH_BOOT"
 
 directory = os.environ.get(DIRECTORY, "")
+first_cwd = os.path.realpath("/proc/self/cwd")
 
 # Whether `sitecustomize` has run, and not only the .pth line. A spare can wait nowhere else.
 reached_by_path = False
@@ -45,6 +46,12 @@ batches = 0
 saves = 0
 beats = 0
 
+optimizers = 0  # made so far
+# The file and name of each function that was running at the first step.
+training_functions: set[tuple[str, str]] = set()
+# Of the loader that was begun last, unless it might skip what was done before a checkpoint.
+plain_loader_length: int | None = None
+
 # Each adds its readings to the pulse that a rank sends every second, on the probe's thread.
 # `pulse["progress"]` maps names to counters; a change in any of them is progress.
 pulse_readers: list[Callable[[dict[str, Any]], None]] = []
@@ -54,3 +61,5 @@ requests: dict[str, Callable[[dict[str, Any]], None]] = {}
 on_first_step: list[Callable[[], None]] = []
 # Run after each step while it is set. A second optimizer hook would cost every step a call.
 after_step: Callable[[], None] | None = None
+# The same, with the optimizer that has stepped.
+on_step: Callable[[Any], None] | None = None

@@ -47,6 +47,8 @@ def _count_step(optimizer: Any, args: Any, kwargs: Any) -> None:
         link.emit("first_step")
     else:
         state.steps += 1
+    if state.on_step is not None:
+        hooks.attempt(state.on_step, optimizer)
     if state.after_step is not None:
         hooks.attempt(state.after_step)
 

@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 from functools import partial
 
+from rankwatch.diagnose.recurrence import Stack, failure_of
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Finding, Json, Verdict
-from rankwatch.probe.keep import is_inside
+from rankwatch.probe import rescue
+from rankwatch.probe.keep import is_inside, signature_of
 from rankwatch.recover.checkpoints import aftermath, repair, verification
 from rankwatch.recover.checkpoints.activity import SaveActivity
-from rankwatch.recover.checkpoints.catalog import GONE, Catalog, Choice
+from rankwatch.recover.checkpoints.catalog import GONE, REPLACED, UNFINISHED, Catalog, Choice
+from rankwatch.recover.checkpoints.continuity import DEPARTURES, MID_EPOCH, Continuity, not_exact
 from rankwatch.recover.checkpoints.handover import Handover, find_handover, is_further, probe_plan, what_resets
 from rankwatch.recover.checkpoints.names import shown
-from rankwatch.recover.checkpoints.record import Checkpoint, Grade
+from rankwatch.recover.checkpoints.record import Checkpoint, Grade, Signature
 from rankwatch.recover.checkpoints.script_facts import ScriptFacts
 from rankwatch.recover.checkpoints.shelf import Shelf
 from rankwatch.recover.checkpoints.tracker import Tracker
@@ -42,10 +45,13 @@ class Resume(Feature):
         )
         self._catalog = Catalog(Shelf(self._keep_in))
         self._catalog.load_json(self._memory["catalog"])
+        for entry in self._catalog.checkpoints if job.memory.get("unfinished") == "node_failure" else ():
+            entry.digests = {}  # the job may have saved again after its state was last written down
         self._catalog.within = {self._folder, os.path.realpath(self._folder)} if self._folder else set()
         self._tracker = Tracker(job, self._catalog, self._memory)
         self._script = ScriptFacts(job, self._memory["script"])
         self._activity = SaveActivity(job.settings.max_save_wait)
+        self._continuity = Continuity(self._memory["script"])
         self._loads = verification.Loads()
         self._choice = Choice(None)
         self._handover: Handover | None = None
@@ -54,6 +60,41 @@ class Resume(Feature):
         self._trained_for = 0.0
         self._ticked_at: float | None = None
         self._looked_at_start = self._warned = self._carried_out = self._corrupt_before = False
+        self._died_after_save = False
+        self._first_loads: dict[str, Signature | None] = {}  # what the original command starts from
+
+    # For the features that decide after this one.
+
+    @property
+    def chosen(self) -> Checkpoint | None:
+        return self._choice.checkpoint
+
+    @property
+    def since(self) -> float:
+        """When the job began, in seconds since the epoch."""
+        return float(self._memory["since"])
+
+    @property
+    def reached(self) -> int:
+        """The step that the attempt has come to, counted from the start of training."""
+        return int(self._memory["base_step"]) + (self.job.attempt.steps or 0)
+
+    @property
+    def step_stack(self) -> Stack:
+        return self._continuity.step_stack
+
+    def folders_in_use(self) -> list[str]:
+        """The working folder, and those in the script's arguments that have changed since the job began."""
+        cwd, *named = self._script.folders()
+        return [cwd, *(folder for folder in named if os.path.getmtime(folder) >= self.since)]
+
+    def rotating_series(self) -> tuple[list[str], list[str]]:
+        """The series that a resumed attempt may overwrite as usual, and the further ones that it may thin out."""
+        earlier_calls_run_again = bool(self._handover and self._handover.call and self._handover.call[1] != 1)
+        if self.chosen is None or self.chosen.grade == Grade.WEIGHTS or earlier_calls_run_again:
+            return [], []
+        with self._tracker.caught_up() as catalog:
+            return catalog.rotating_series(self.chosen)
 
     # While the attempt runs.
 
@@ -62,9 +103,12 @@ class Resume(Feature):
         self._activity = SaveActivity(self.job.settings.max_save_wait)
         self._loads, self._verdict, self._ticked_at = verification.Loads(), None, None
         self._looked_at_start = self._carried_out = False
+        self._continuity.attempt_started()
 
     def on_event(self, event: Event) -> None:
         kind, attempt = event["kind"], self.job.attempt
+        if kind in ("save_sample", "training_sample"):
+            self._continuity.on_event(event, is_resumed=attempt.plan.checkpoint is not None)
         if kind == "save_sample":
             self._on_save(event)
         elif kind == "checkpoint_declared":
@@ -81,14 +125,19 @@ class Resume(Feature):
             self._tracker.ledger.move_on(event["pid"])
         elif kind == "checkpoint_read" and self._loads.read != self._planned:
             self._loads.read = event["path"]
-        elif kind == "resume_ignored":
-            self._loads.ignored = self._loads.ignored or event
+        elif kind == "restart_stopped":
+            self._loads.stopped = self._loads.stopped or event
+        elif kind == "resume_inexact":
+            self.job.say(f"with {shown(self._planned or '')}, the script {DEPARTURES[event['how']]}; there is no other")
         elif kind == "no_checkpoint":
             self.job.warn(Finding("no_checkpoint", [], event["summary"], [event["advice"]]))
         elif kind == "checkpoint_unprotected":
             self.job.say(f"{shown(event['path'])} is not protected while it is replaced: {event['why']}")
         elif kind == "exited" and not event["status"] and self._left_without_resuming():
             self.job.end_attempt(self._not_resumed("exited without training"))
+        elif kind == "exited" and not event["status"] and self._skipped_the_end():
+            self._loads.stopped = {"why": "inexact", "how": "skips"}
+            self.job.end_attempt(Verdict("resume_failed"))
 
     def tick(self, now: float) -> None:
         ledger = self._tracker.ledger
@@ -123,6 +172,8 @@ class Resume(Feature):
     def _on_save(self, event: Event) -> None:
         if event["op"] in ("loaded", "unloadable", "optimizer_loaded"):
             self._loads.apply(event)
+            if event["op"] == "loaded" and not self.job.attempt.steps and "files" not in self.job.attempt.plan.probe:
+                self._first_loads[event["path"]] = event["signature"]
         elif event["op"] == "training":
             self._memory["script"]["call"] = event["call"]
         else:
@@ -148,6 +199,7 @@ class Resume(Feature):
         elif loads.read and loads.read != self._planned:
             self.job.say(f"the script chose to resume from {shown(loads.read)}")
             attempt.plan.checkpoint = loads.read
+            self.job.record("resumed", path=loads.read)
         elif (
             loads.read
             and chosen
@@ -163,7 +215,7 @@ class Resume(Feature):
         best = next(iter(self._catalog.ranked()), None)
         if best is not None and self._find_handover(best):
             return
-        saved = f"only weights that it has no option to resume from ({shown(best.path)})" if best else "no checkpoint"
+        saved = f"only weights, from which it cannot go on ({shown(best.path)})" if best else "no checkpoint"
         summary = (
             f"The job has trained for {duration(self._trained_for)} and saved {saved}. A restart would begin at step 0."
         )
@@ -182,19 +234,29 @@ class Resume(Feature):
         trained = any(rank.steps or rank.pulse.get("progress", {}).get("beats") for rank in attempt.ranks.values())
         return bool(expected and self._handover and not trained and self._loads.read is None)
 
+    def _skipped_the_end(self) -> bool:
+        """Resumed within its last epoch, the script had no epoch left, though steps had followed that save."""
+        check = self.job.attempt.plan.probe.get("resume", {}).get("check") or {}
+        went_on = self.chosen is not None and self.chosen.next_counters is not None
+        return "mid_epoch" in check and went_on and self.job.attempt.steps == 0
+
     def _not_resumed(self, what: str, read: bool = False) -> Verdict:
         return verification.not_resumed(shown(self._planned or ""), self._handover or Handover("itself"), what, read)
 
     def refine(self, verdict: Verdict) -> Verdict:
-        loads = self._loads
-        failed_to_load = loads.ignored or (verdict.cause == "user_exception" and not self.job.attempt.steps)
-        if failed_to_load and loads.damaged():
+        loads, stopped = self._loads, self._loads.stopped or {}
+        ignored = stopped.get("why") == "ignored"
+        if loads.damaged() and (ignored or (verdict.cause == "user_exception" and not self.job.attempt.steps)):
             path, error = next(iter(loads.damaged().items()))
             chosen = self._choice.checkpoint
-            if not loads.ignored or (chosen and is_inside(path, chosen.folder or chosen.series_folder)):
+            if not ignored or (chosen and is_inside(path, chosen.folder or chosen.series_folder)):
                 return verification.as_corrupt(verdict, shown(path), error)
-        if loads.ignored:
-            return self._not_resumed(loads.ignored["what"], loads.ignored["read"])
+        if ignored:
+            return self._not_resumed(stopped["what"], stopped["read"])
+        if stopped.get("why") == "inexact":
+            return not_exact(shown(self._planned or next(reversed(loads.loaded), "its own weights")), stopped["how"])
+        if stopped:
+            return verification.kept_from_harm(shown(stopped["path"]), stopped)
         refused = loads.refused_by_torch()
         if refused and self._choice.checkpoint and not self.job.attempt.steps:
             return verification.as_refused(verdict, shown(refused))
@@ -205,7 +267,7 @@ class Resume(Feature):
             with self._tracker.caught_up() as catalog:
                 self._take_stock(verdict, plan)
                 self._fill_in(plan, catalog.choose())
-                self._stop_if_all_is_lost(verdict, plan)
+                self._stop_if_unsafe(verdict, plan)
         except Exception as error:  # raising would turn this feature off, and the job would restart at step 0
             self._give_up(plan, "chosen", error)
 
@@ -220,15 +282,11 @@ class Resume(Feature):
                 plan.notes += repair.clear_away(
                     catalog, choice, not exact or bool(self._loads.damaged()), self._memory["since"]
                 )
-                linked = False
-                if chosen is None or not chosen.full or chosen.inherited:
-                    notes, linked = repair.preserve(catalog, chosen, self._memory["since"])
-                    plan.notes += notes
         except Exception as error:
             self._give_up(plan, "made ready", error)
             return
-        self._memory["script"]["linked"] = linked or self._memory["script"].get("linked", False)
-        plan.probe.setdefault("resume", {}).update(keep_in=self._keep_in, linked=self._memory["script"]["linked"])
+        plan.probe.setdefault("resume", {}).update(keep_in=self._keep_in)
+        self._forget_saves()
         if chosen is not None and plan.advanced:
             self._memory["furthest"] = {
                 name: getattr(chosen, name) for name in ("time", "step", "steps", "position", "family")
@@ -238,6 +296,7 @@ class Resume(Feature):
 
     def finished(self) -> None:
         """Whatever ended the job, the user finds the last good checkpoint under its own name."""
+        self._forget_saves()
         if self._verdict is None and self.job.attempt.fault_at is None and self.job.stop_signal is None:
             self._tracker.close(discard_copies=True)
             return
@@ -245,6 +304,9 @@ class Resume(Feature):
         try:
             with self._tracker.caught_up() as catalog:
                 if not restored:
+                    for entry in catalog.checkpoints:  # what the script saved last stays its own, if that is whole
+                        if entry.suspect or entry.problem == MID_EPOCH:
+                            entry.problem, entry.suspect = None, False
                     choice = catalog.choose()
                     self._report_skipped(choice)
                     for note in repair.put_back(catalog, choice.checkpoint):
@@ -253,6 +315,10 @@ class Resume(Feature):
         except OSError as error:
             self.job.say(f"the checkpoint before the last save could not be put back from {self._keep_in}: {error}")
         self._tracker.close(discard_copies=restored)
+
+    def _forget_saves(self) -> None:
+        for launch in {event.get("launch", "") for event in self.job.attempt.events("hello")}:
+            rescue.clear(str(self.job.probe_dir), launch)
 
     def _give_up(self, plan: Plan, what: str, error: Exception) -> None:
         import traceback
@@ -267,6 +333,7 @@ class Resume(Feature):
             return
         self._verdict = verdict
         catalog, attempt = self._catalog, self.job.attempt
+        catalog.has_other_nodes |= attempt.has_other_nodes
         if not self._looked_at_start and attempt.plan.checkpoint is None and self._loads.loaded:
             catalog.add_inherited(self._loads.loaded, self._loads.optimizer, self._memory["since"])
         seen_here = any(entry.full and entry.burst and not entry.problem for entry in catalog.checkpoints)
@@ -277,7 +344,30 @@ class Resume(Feature):
             catalog.look_in(self._folder, self._memory["since"])
         if attempt.fault_at is not None and not aftermath.is_orderly(verdict, plan):
             aftermath.mark_suspects(catalog, self._tracker.ledger, attempt.fault_at, wall_time(attempt.fault_at))
+            self._pass_over_unfinished(verdict, plan, attempt.fault_at)
         self._learn_from_failed_load(verdict, plan)
+        self._learn_from_inexact_resume(plan)
+
+    def _pass_over_unfinished(self, verdict: Verdict, plan: Plan, fault_at: float) -> None:
+        """A resume must not turn a failure into success by beginning just after it."""
+        attempt, died_there_before, self._died_after_save = self.job.attempt, self._died_after_save, False
+        saved = {entry.burst for entry in self._catalog.ranked()[:1]}
+        burst = next((burst for burst in self._tracker.ledger.bursts if burst.name in saved), None)
+        if burst is None or burst.open or burst.moved_on or burst.touched_at > fault_at or not verdict.ranks:
+            return
+        failure = failure_of(attempt, verdict)
+        self._died_after_save = not failure.stack
+        skipped = aftermath.mark_unfinished(self._catalog, burst, verdict, failure, self.step_stack, died_there_before)
+        if skipped and failure.is_mistake:
+            plan.stop("the same failure would come back, unless the resume skipped the code that failed")
+
+    def _learn_from_inexact_resume(self, plan: Plan) -> None:
+        how, given = (self._loads.stopped or {}).get("how"), self.chosen
+        if how in ("skips", "repeats", "afresh") and given is not None:
+            plan.planned = True  # the fault was in our choice
+            if how == "afresh":
+                self._memory["script"].setdefault("starts_afresh", []).append(given.family)
+        self._continuity.rule_out(self._catalog, given if how in ("skips", "repeats") else None)
 
     def _learn_from_failed_load(self, verdict: Verdict, plan: Plan) -> None:
         given = None if self.job.attempt.steps else self._choice.checkpoint
@@ -288,13 +378,29 @@ class Resume(Feature):
             plan.tuned += filter(None, [aftermath.learn_from_failed_start(self._catalog, self._loads, given, script)])
         self._corrupt_before = corrupt
 
-    def _stop_if_all_is_lost(self, verdict: Verdict, plan: Plan) -> None:
-        if self._choice.checkpoint is not None:
+    def _stop_if_unsafe(self, verdict: Verdict, plan: Plan) -> None:
+        chosen, skipped, handover = self._choice.checkpoint, self._choice.skipped, self._handover
+        replaced = next((entry for entry in skipped if entry.problem == REPLACED), None)
+        if replaced and not (handover and handover.exact and chosen and not chosen.shares_a_name_with(replaced)):
+            plan.stop(f"{shown(replaced.path)} {REPLACED}")
+        if chosen is not None and handover is not None:
+            if chosen.problem == UNFINISHED:
+                plan.stop(f"{shown(chosen.path)} {chosen.problem}, and there is no earlier checkpoint")
+            if objection := self._continuity.objection(chosen, handover, self._script.reads_label()):
+                plan.stop(objection)
             return
-        if verdict.cause == "checkpoint_corrupt" and self._choice.skipped:
+        overwritten = [path for path, signature in self._first_loads.items() if signature_of(path) != signature]
+        mid_epoch = [entry for entry in skipped if entry.problem == MID_EPOCH]
+        if verdict.cause == "checkpoint_corrupt" and skipped:
             plan.stop("there is no earlier checkpoint to fall back to")
-        elif any(entry.closed and entry.full and not entry.suspect for entry in self._choice.skipped):
+        elif not all(map(self._continuity.is_in_first_epoch, mid_epoch)):
+            plan.stop(f"{shown(mid_epoch[0].path)} {MID_EPOCH}. Pass --resume-arg to resume from it all the same")
+        elif any(entry.closed and entry.full and not entry.suspect and entry not in mid_epoch for entry in skipped):
             plan.stop("none of the job's checkpoints can be used any more, and it would begin again at step 0")
+        elif overwritten:
+            plan.stop(
+                f"it would begin again from {shown(overwritten[0])}, which it has overwritten since it loaded that"
+            )
 
     def _find_handover(self, checkpoint: Checkpoint) -> Handover | None:
         known = self._memory["script"]
@@ -310,7 +416,7 @@ class Resume(Feature):
         if chosen is None or handover is None:
             if chosen is not None:
                 self._notes = [
-                    f"{shown(chosen.path)} holds only weights, and the script has no option that takes them."
+                    f"From {shown(chosen.path)} the script would not go on where it was, so that is not used."
                 ]
             self._choice, self._handover = Choice(None, choice.skipped), None
         else:
@@ -324,9 +430,11 @@ class Resume(Feature):
                 **probe_plan(chosen, [entry for entry in others if entry.path != chosen.path], handover),
                 "verify": settings.verify_resume,
                 "script": self._script.of_several,
+                "once": handover.edit and ("optimizer" if self._script.reads_label() else "read"),
             }
             if not chosen.full:
                 self._notes = [f"{shown(chosen.path)} {what_resets(chosen)}."]
+        plan.probe["resume"]["check"] = self._continuity.check(self.chosen, self._handover, self._catalog)
         plan.notes += self._notes
 
     def _report_skipped(self, choice: Choice) -> None:

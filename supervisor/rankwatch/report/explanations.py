@@ -286,9 +286,13 @@ FROM_OUTSIDE = {
 
 OTHER = {
     "resume_failed": Explanation(
-        "A restarted script did not load its checkpoint, so it was stopped before it could overwrite it.",
-        "The script began from the start although a checkpoint had been chosen for it.",
-        ("Say how the script resumes, for example `--resume-arg '--resume {path}'`.",),
+        "A restarted script did not go on from its checkpoint, so it was stopped before it could do harm.",
+        "It began from the start although a checkpoint had been chosen for it, skipped or repeated part of an epoch,"
+        " or gave the checkpoint to another fold or seed. Or the checkpoint was no longer the job's own.",
+        (
+            "Say how the script resumes, for example `--resume-arg '--resume {path}'`.",
+            "Save the optimizer and the position with the weights, and give each job a folder of its own.",
+        ),
     ),
     "unknown": Explanation(
         "The job failed, and the evidence does not say why.",
@@ -333,6 +337,12 @@ FINDINGS = {
         "A newer checkpoint was passed over.",
         "The finding says why: it was incomplete or unreadable, or was written after the fault. It is not deleted.",
         ("If you know that it is sound, resume from it yourself.",),
+    ),
+    "files_preserved": Explanation(
+        "A restarted attempt overwrote or deleted files that an earlier one had written.",
+        "Scripts often forget their best score on resuming, or begin their log anew. The finding says where the earlier"
+        " content is.",
+        ("Check which version you want, above all of the best model. Then delete the folder.",),
     ),
     "no_checkpoint": Explanation(
         "The job has run for a long time with nothing to restart from.",

@@ -104,6 +104,10 @@ class History:
             attempt.ended = event["ended"]
             self._useful += event["useful"]
 
+    def _on_resumed(self, event: Json) -> None:
+        if event["attempt"] in self._attempts:
+            self._attempts[event["attempt"]].resumed_from = event["path"]
+
     def _on_recovered(self, event: Json) -> None:
         if event["attempt"] in self._attempts:
             self._attempts[event["attempt"]].recovery = event["phases"]

@@ -83,3 +83,9 @@ def _frames_of(thread: str, dump: str) -> list[Frame]:
 
 def _unescape(text: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1] or match[2] or match[3], 16)), text)
+
+
+def crashed_stack(dump: str) -> list[Frame]:
+    """The main thread's stack in the dump of a fatal signal, which lists that thread last."""
+    threads = re.findall(r"hread (0x[0-9a-f]+)", dump)
+    return _frames_of(threads[-1], dump) if threads else []

@@ -95,6 +95,11 @@ class AttemptState:
         return [rank for rank in self.ranks.values() if rank.alive]
 
     @property
+    def has_other_nodes(self) -> bool:
+        """Whether some of the job's ranks are another supervisor's."""
+        return any((rank.world_size or 1) > len(self.ranks) for rank in self.ranks.values())
+
+    @property
     def aborted_ranks(self) -> list[int]:
         return [number for number, rank in self.ranks.items() if rank.status == -signal.SIGABRT]
 

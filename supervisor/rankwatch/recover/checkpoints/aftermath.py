@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from rankwatch.model import Json, Verdict
-from rankwatch.recover.checkpoints.catalog import Catalog
-from rankwatch.recover.checkpoints.ledger import Ledger
+from rankwatch.diagnose.recurrence import Failure, Stack, would_be_skipped
+from rankwatch.model import Json, Verdict, frames_from_rows
+from rankwatch.probe.loops import loops_around
+from rankwatch.recover.checkpoints.catalog import UNFINISHED, Catalog
+from rankwatch.recover.checkpoints.ledger import Burst, Ledger
 from rankwatch.recover.checkpoints.record import Checkpoint
 from rankwatch.recover.checkpoints.verification import Loads
 from rankwatch.recover.plan import Plan
@@ -30,6 +32,25 @@ def mark_suspects(catalog: Catalog, ledger: Ledger, fault_at: float, fault_time:
             entry.problem, entry.suspect = "was written after the fault began", True
         elif burst and entry.handling and not entry.closed:
             entry.problem, entry.suspect = f"was written while the script was failing with {entry.handling}", True
+
+
+def mark_unfinished(
+    catalog: Catalog, burst: Burst, verdict: Verdict, failure: Failure, step: Stack, died_there_before: bool
+) -> bool:
+    """Pass over the checkpoints of a last save if a resume from them would skip the code that failed.
+
+    `burst` is that save, with no step after it. Without a stack, it takes a script that exits by itself, or a second
+    death in the same gap.
+    """
+    if failure.stack:
+        skipped = would_be_skipped(failure.stack, frames_from_rows(burst.stack), step)
+    else:
+        in_a_loop = any(loops_around(row[0], row[1]) for row in burst.stack)
+        skipped = in_a_loop and (died_there_before or verdict.cause == "unknown")
+    for entry in catalog.checkpoints if skipped else ():
+        if entry.burst == burst.name and entry.problem is None:
+            entry.problem, entry.suspect = UNFINISHED, True
+    return skipped
 
 
 def blame_corrupt(catalog: Catalog, verdict: Verdict, loads: Loads, given: Checkpoint | None) -> bool:

@@ -27,6 +27,7 @@ _PLACEHOLDER = re.compile(r"\{(path|dir|name|step)\}")
 class Passing:
     edit: Json  # for probe.commands.edit_arguments
     exact: bool  # it names the checkpoint, so the script does not pick one by itself
+    counts_on: bool = False  # it gives the epoch or the step to go on from
 
 
 def digest_parser(event: Json, resume_arg: str | None) -> Json:
@@ -98,7 +99,8 @@ def by_own_option(checkpoint: Checkpoint, parsers: list[Json], wants: str | None
         elif other is not option and other in switches[:1] and other["flags"][0] not in option["excludes"]:
             remove.update(_removal(parser, other["flags"]))  # `--resume --resume-path PATH`
             words = _words(other, checkpoint)[0] + words
-    return Passing(_edit(parser, remove, words), exact and not any(other["automatic"] for other in parser["options"]))
+    exact &= not any(other["automatic"] for other in parser["options"])
+    return Passing(_edit(parser, remove, words), exact, option["role"] == "number")
 
 
 def _traits(option: Json, given: list[str]) -> Json:

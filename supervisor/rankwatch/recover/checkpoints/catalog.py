@@ -7,17 +7,21 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from rankwatch.model import Json
-from rankwatch.probe.keep import is_inside, is_temporary, pattern_of, signature_of
+from rankwatch.probe.keep import digest_of, is_inside, is_temporary, pattern_of, series_of, signature_of
 from rankwatch.recover.checkpoints import names
 from rankwatch.recover.checkpoints.contents import find_damage, is_whole_json, read_contents
 from rankwatch.recover.checkpoints.ledger import Burst, renamed
 from rankwatch.recover.checkpoints.record import Checkpoint, Grade, Signature
-from rankwatch.recover.checkpoints.shelf import Shelf
+from rankwatch.recover.checkpoints.shelf import Shelf, holds_nothing_else
 from rankwatch.recover.checkpoints.survey import Survey
 
 _MOST_OF_A_FAMILY = 6
 _MOST_FAMILIES = 16
+_MOST_SERIES = 32  # they travel in an environment variable
+_CLOCK_SKEW_NS = 60 * 10**9
+UNFINISHED = "was saved just before the code that failed, so a resume from it would skip that code"
 GONE = "is no longer there"
+REPLACED = "is no longer what this job saved: another program has written to it"
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Catalog:
         # For each family, the files that every save of it has had, counted by pattern.
         self.shapes: dict[str, dict[str, int]] = {}
         self.within: set[str] = set()  # --checkpoint-dir, by its names
+        self.has_other_nodes = False  # whose ranks may write the very same files
 
     def add_burst(self, burst: Burst, base_step: int) -> list[Checkpoint]:
         """Look at what a save wrote, in place of any earlier look. The attempt began at `base_step`."""
@@ -50,6 +55,9 @@ class Catalog:
         for checkpoint in found:
             checkpoint.burst, checkpoint.time, checkpoint.steps = burst.name, burst.time, burst.steps
             checkpoint.closed, checkpoint.call, checkpoint.handling = burst.closed, burst.call, burst.handling
+            checkpoint.loops, checkpoint.next_counters = burst.loops, burst.next_counters
+            checkpoint.on_improvement = not burst.on_improvement.isdisjoint([checkpoint.path, *checkpoint.members])
+            checkpoint.digests = {path: burst.digests[path] for path in checkpoint.members if path in burst.digests}
             if checkpoint.step is None:
                 resets = checkpoint.grade == Grade.WEIGHTS
                 checkpoint.step = burst.step or burst.steps + (0 if resets else base_step)
@@ -97,8 +105,11 @@ class Catalog:
     def look_in(self, folder: str, since: float, depth: int = 3, family: str | None = None) -> list[Checkpoint]:
         """Add the checkpoints in a folder that no save has told us of."""
         added = []
+        known = list({entry.path: entry for entry in self.checkpoints}.values())
         for checkpoint in self.survey.of_folder(folder, since, depth):
             if (family and checkpoint.family != family) or any(_is_same(checkpoint, old) for old in self.checkpoints):
+                continue
+            if any(old.digests and old.shares_a_name_with(checkpoint) and self._is_replaced(old) for old in known):
                 continue
             checkpoint.problem = checkpoint.problem or self._find_gap(checkpoint, None)
             added.append(checkpoint)
@@ -118,6 +129,7 @@ class Catalog:
             members = renamed(checkpoint.members, source, target)
             moved = [path for path in members if path not in checkpoint.members]
             if moved and all(signature_of(path) == members[path] for path in moved):
+                checkpoint.digests = renamed(checkpoint.digests, source, target)
                 checkpoint.members, checkpoint.companions = members, renamed(checkpoint.companions, source, target)
                 for name in ("path", "file", "folder"):
                     value = getattr(checkpoint, name)
@@ -146,7 +158,7 @@ class Catalog:
             # What it replaced is lost, and a doubtful checkpoint beats none.
             suspects = [entry for entry in self.checkpoints if entry.suspect and self._find_change(entry) is None]
             best = max([*suspects, *filter(None, [best])], key=self._merit, default=None)
-            if best is not None:
+            if best is not None and best.problem != UNFINISHED:
                 best.problem, best.suspect = None, False
         return self.choice_of(best)
 
@@ -166,10 +178,24 @@ class Catalog:
         good = [entry for entry in self.checkpoints if not entry.problem and (entry.closed or not closed_only)]
         return list({entry.family: entry for entry in good}.values())
 
+    def rotating_series(self, chosen: Checkpoint) -> tuple[list[str], list[str]]:
+        """The series of the chosen checkpoint's files, and those of every numbered one. A best model is in neither."""
+
+        def series(entry: Checkpoint) -> set[str]:
+            parts = [*entry.members, *filter(names.is_state, entry.companions)]
+            paths = [entry.place] if entry.folder and holds_nothing_else(entry) else parts
+            return set() if entry.export or entry.on_improvement else {series_of(path) for path in paths}
+
+        together = [entry for entry in self.checkpoints if entry.full and entry.burst and entry.burst == chosen.burst]
+        copies = {name for entry in together if names.is_latest(entry.place) for name in series(entry)}
+        numbered = {name for entry in self.checkpoints if names.numbers_in(entry.place) for name in series(entry)}
+        return sorted(series(chosen) | copies)[:_MOST_SERIES], sorted(numbered)[:_MOST_SERIES]
+
     def to_json(self) -> Json:
         worth = self.ranked()[:3] + self.latest_of_each_family() + [e for e in self.checkpoints if e.problem][-4:]
         return {
             "checkpoints": [entry.to_json() for entry in self.checkpoints if any(entry is other for other in worth)],
+            "has_other_nodes": self.has_other_nodes,
             "shapes": dict(self.shapes),
             "world_size": self.survey.world_size,
             "rank_places": dict(self.survey.rank_places),
@@ -177,6 +203,7 @@ class Catalog:
 
     def load_json(self, data: Json) -> None:
         self.checkpoints = [Checkpoint.from_json(entry) for entry in data.get("checkpoints", [])]
+        self.has_other_nodes = data.get("has_other_nodes", False)
         self.shapes = dict(data.get("shapes", {}))
         self.survey.world_size = data.get("world_size", 1)
         self.survey.rank_places = dict(data.get("rank_places", {}))
@@ -283,6 +310,8 @@ class Catalog:
                 checkpoint.members[path] = now
                 return damage if path == checkpoint.path else f"has a part, {os.path.basename(path)}, that {damage}"
             checkpoint.members[path] = now
+        if self._is_replaced(checkpoint):
+            return REPLACED
         if checkpoint.layout == "trainer" and not any(
             path.endswith("trainer_state.json")
             and (self.shelf.locate(path, signature) or _is_no_shorter(path, signature))
@@ -290,6 +319,19 @@ class Catalog:
         ):
             return None if checkpoint.declared else "has lost its trainer_state.json"
         return None
+
+    def _is_replaced(self, checkpoint: Checkpoint) -> bool:
+        """Whether a whole file with other content stands where the job wrote one. A touch or a copy changes nothing."""
+        for path, (size, written, checksum) in checkpoint.digests.items():
+            location = self.shelf.locate(path, checkpoint.members.get(path, [])) or path
+            now = signature_of(location)
+            if now is None or now[:2] == [size, written] or (digest_of(location) or [])[::2] == [size, checksum]:
+                continue
+            is_a_peers = self.has_other_nodes and abs(now[1] - written) < _CLOCK_SKEW_NS
+            contents = read_contents(location)
+            if not is_a_peers and not contents.problem and (contents.recognised or checkpoint.declared):
+                return True
+        return False
 
     def _kept_before(self, torn: Checkpoint) -> list[Checkpoint]:
         """The copy that a probe kept as it began this file, for a supervisor that was not there to hear of it."""

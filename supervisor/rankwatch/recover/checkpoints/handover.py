@@ -36,6 +36,10 @@ def find_handover(checkpoint: Checkpoint, resume_arg: str | None, known: Json) -
     if call and call[0] == checkpoint.layout and (checkpoint.full or call[0] == "trainer"):
         return Handover("framework", call=call, exact=True)
     own = arguments.by_own_option(checkpoint, parsers, known.get("wants"))
+    # With weights alone the script would train every epoch again, on top of them.
+    trains_twice = checkpoint.grade == Grade.WEIGHTS or checkpoint.family in known.get("starts_afresh", ())
+    if own is not None and trains_twice and not own.counts_on:
+        return Handover("itself") if known.get("reads_variable") else None
     if own is not None:
         return Handover("option", own.edit, exact=own.exact)
     is_state = checkpoint.grade >= Grade.PROGRESS and (checkpoint.full or not checkpoint.export)
@@ -52,6 +56,7 @@ def probe_plan(chosen: Checkpoint, others: list[Checkpoint], handover: Handover)
         "protect": [*sorted(chosen.members)[:_MOST_NAMED], *filter(None, [chosen.folder])],
         "likeness": [os.path.basename(chosen.file or ""), main[0]] if main else None,
         "counters": [entry for entry in zip((EPOCH_KEYS, STEP_KEYS), position) if entry[1] >= 0],
+        "digests": {os.path.realpath(path): chosen.digests[path] for path in sorted(chosen.digests)[:_MOST_NAMED]},
         "call": handover.call,
         "token": os.urandom(6).hex(),
     }

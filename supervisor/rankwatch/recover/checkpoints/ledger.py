@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rankwatch.probe.keep import holds_tensors, is_inside, is_temporary, pattern_of
 from rankwatch.recover.checkpoints.record import Signature
@@ -35,6 +35,11 @@ class Burst:
     declared: str | None = None
     files: dict[str, Signature | None] = field(default_factory=dict)  # None until the write has ended
     companions: dict[str, Signature] = field(default_factory=dict)
+    digests: dict[str, list[int]] = field(default_factory=dict)
+    stack: list[list[Any]] = field(default_factory=list)  # of the last call that saved
+    loops: list[list[Any]] = field(default_factory=list)
+    next_counters: list[int | None] | None = None
+    on_improvement: set[str] = field(default_factory=set)  # paths
     wholes: dict[str, str] = field(default_factory=dict)  # what a framework's call wrote, and which framework
     written_by: dict[str, int] = field(default_factory=dict)  # a rank
     errors: dict[str, str] = field(default_factory=dict)
@@ -73,6 +78,9 @@ class Ledger:
         elif op in ("moved", "linked"):
             self._rename(event)
         elif op == "stepped":
+            for burst in self.bursts if "position" in event else ():
+                if event["pid"] in burst.writers - burst.moved_on:
+                    burst.next_counters = [counter for _, counter in event["position"]["loops"]]
             self.move_on(event["pid"], event["moment"])
 
     def declare(self, event: Event) -> None:
@@ -124,6 +132,9 @@ class Ledger:
         burst.call = event["call"] or burst.call
         burst.handling = event.get("handling") or burst.handling
         burst.changed, burst.touched_at = True, event["at"]
+        if "stack" in event:
+            burst.stack, burst.loops = event["stack"], event.get("position", {}).get("loops", burst.loops)
+            burst.on_improvement.update([path] if event["on_improvement"] else [])
         if event["framework"]:
             burst.wholes.setdefault(path, event["framework"])
         else:
@@ -140,6 +151,8 @@ class Ledger:
         burst.changed, burst.touched_at = True, event["at"]
         if event["signature"]:
             burst.files[path] = event["signature"]
+        if event["digest"] and event["digest"][1] >= burst.digests.get(path, [0, 0])[1]:  # several ranks may write it
+            burst.digests[path] = event["digest"]
         if event["framework"]:
             return  # it may have failed in its closing barrier: what is on disk decides
         if event["error"]:
@@ -160,6 +173,7 @@ class Ledger:
             found = burst.changed = True
             if event["op"] == "linked":
                 burst.files[target] = signature
+                burst.digests.update({target: burst.digests[source]} if source in burst.digests else {})
                 continue
             burst.files, burst.companions = (
                 renamed(burst.files, source, target),
@@ -167,6 +181,7 @@ class Ledger:
             )
             burst.wholes, burst.errors = renamed(burst.wholes, source, target), renamed(burst.errors, source, target)
             burst.written_by = renamed(burst.written_by, source, target)
+            burst.digests = renamed(burst.digests, source, target)
             burst.done = {key for key in burst.done if key[1] != source}
         if not found and signature:
             burst = self._burst_of(event)

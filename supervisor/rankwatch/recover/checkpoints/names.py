@@ -38,6 +38,11 @@ def is_results(path: str) -> bool:
     return _RESULTS.search(_name(path)) is not None
 
 
+def is_state(path: str) -> bool:
+    """Of a note beside a checkpoint, as opposed to a log or a table of results."""
+    return re.search(r"state|progress|meta|step|index", _name(path)) is not None
+
+
 def is_latest(path: str) -> bool:
     return re.search(r"last|latest", _name(path)) is not None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import Any
 
 from rankwatch.model import Json
 
@@ -43,6 +44,10 @@ class Checkpoint:
     inherited: bool = False  # an earlier run wrote it, and this job started from it
     call: list[str | int] | None = None  # the framework's training call that saved it
     handling: str | None = None  # the exception that the script was handling as it saved
+    digests: dict[str, list[int]] = field(default_factory=dict)  # of the members, as the job wrote them
+    loops: list[list[Any]] = field(default_factory=list)  # where the script stood: see `probe.loops.position_of`
+    next_counters: list[int | None] | None = None  # those of its loops at the next step
+    on_improvement: bool = False  # saved only when a score is the best so far
 
     @property
     def size(self) -> int:
@@ -71,6 +76,7 @@ class Checkpoint:
             "grade": int(self.grade),
             "members": dict(self.members),
             "companions": dict(self.companions),
+            "digests": dict(self.digests),
         }
 
     @classmethod

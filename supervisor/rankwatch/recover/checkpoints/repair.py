@@ -1,21 +1,19 @@
-"""Make the disk match a choice: put kept copies back, move bad checkpoints aside, preserve what may be overwritten."""
+"""Make the disk match a choice: put kept copies back, and move bad checkpoints aside."""
 
 from __future__ import annotations
 
 import os
 
-from rankwatch.recover.checkpoints.catalog import GONE, Catalog, Choice
+from rankwatch.recover.checkpoints.catalog import GONE, REPLACED, Catalog, Choice
 from rankwatch.recover.checkpoints.contents import find_damage
 from rankwatch.recover.checkpoints.names import shown
-from rankwatch.recover.checkpoints.record import Checkpoint, Grade
-
-_MOST_PRESERVED = 10_000
+from rankwatch.recover.checkpoints.record import Checkpoint
 
 
 def put_back(catalog: Catalog, chosen: Checkpoint | None) -> list[str]:
     """Restore the chosen checkpoint, and any other whose only successor is bad. Returns what there is to say."""
     wanted = [chosen] if chosen else []
-    bad = [entry for entry in catalog.checkpoints if entry.problem and entry.problem != GONE]
+    bad = [entry for entry in catalog.checkpoints if entry.problem not in (None, GONE, REPLACED)]
     for good in catalog.latest_of_each_family():
         replaced = any(entry.time > good.time and entry.shares_a_name_with(good) for entry in bad)
         replaced |= any(
@@ -41,7 +39,7 @@ def clear_away(catalog: Catalog, choice: Choice, script_picks: bool, since: floa
     spared += [choice.checkpoint] if choice.checkpoint else []
     notes = []
     for bad in choice.skipped:
-        if bad.problem == GONE or not (script_picks or bad.folder):
+        if bad.problem in (GONE, REPLACED) or not (script_picks or bad.folder):
             continue
         moved = catalog.shelf.set_aside(bad, spared, since if bad.time >= since else 0)
         if moved:
@@ -51,18 +49,3 @@ def clear_away(catalog: Catalog, choice: Choice, script_picks: bool, since: floa
     if choice.checkpoint and script_picks and (choice.skipped or choice.checkpoint.layout == "deepspeed"):
         catalog.shelf.point_at(choice.checkpoint, choice.skipped)
     return notes
-
-
-def preserve(catalog: Catalog, chosen: Checkpoint | None, since: float) -> tuple[list[str], bool]:
-    """Before a restart without full state. Also returns whether anything was preserved as a hard link."""
-    known = [entry for entry in catalog.checkpoints if not entry.problem and not entry.inherited and entry.grade]
-    if chosen is not None and chosen.grade == Grade.PROGRESS:  # it counts on, so only its idea of "best" starts afresh
-        worth = [entry for entry in known if entry.export]
-    else:
-        families = {(entry.series_folder, entry.family): bool(entry.folder) for entry in known}
-        worth = sorted(known, key=lambda entry: (not entry.export, -entry.time))
-        for (folder, family), is_folder in families.items():  # the catalog has only the latest few of each
-            found = catalog.survey.of_folder(folder, since, int(is_folder), _MOST_PRESERVED)
-            worth += [entry for entry in found if entry.family == family and not entry.problem]
-    where, linked = catalog.shelf.preserve(worth)
-    return [f"What was saved so far is preserved in {shown(where)}."] if where else [], linked

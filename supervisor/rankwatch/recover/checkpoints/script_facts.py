@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from rankwatch.feature import Job
 from rankwatch.model import Json
@@ -46,12 +47,20 @@ class ScriptFacts:
 
     def names_our_variable(self) -> bool:
         """A script that names RANKWATCH_CHECKPOINT takes whatever is in it."""
+        return b"RANKWATCH_CHECKPOINT" in self._source()
+
+    def reads_label(self) -> bool:
+        """Whether its checkpoints say which fold or stage they are of, and it looks that up."""
+        lookups = (rf"""(\[|get\()["']{re.escape(label)}["']""".encode() for label in self._known.get("labels", ()))
+        return any(re.search(lookup, self._source()) for lookup in lookups)
+
+    def _source(self) -> bytes:
         path = os.path.join(self._known.get("cwd", ""), self._known.get("name") or self._job.command.script)
         try:
             with open(path, "rb") as file:
-                return b"RANKWATCH_CHECKPOINT" in file.read(_LARGEST_SOURCE)
+                return file.read(_LARGEST_SOURCE)
         except OSError:
-            return False
+            return b""
 
     def folders(self) -> dict[str, int]:
         """The ranks' working folder and the folders in their arguments, each with how deep to look."""

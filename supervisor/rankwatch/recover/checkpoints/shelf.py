@@ -1,4 +1,4 @@
-"""Putting kept copies back, moving bad checkpoints aside and preserving good ones. Nothing of the user's is deleted.
+"""Putting kept copies back, and moving bad checkpoints aside. Nothing is deleted but a file that was cut short.
 
 Several nodes may do the same at once, so each step either is atomic or does nothing the second time.
 """
@@ -15,10 +15,9 @@ from collections.abc import Iterable
 
 from rankwatch.probe import keep
 from rankwatch.recover.checkpoints import names
+from rankwatch.recover.checkpoints.contents import CUT_SHORT, find_damage
 from rankwatch.recover.checkpoints.record import Checkpoint, Signature
 
-# Beyond this, files are preserved as hard links, which the probe breaks before the script writes to them.
-_MOST_BYTES_COPIED = 1 << 30
 _MOST_SIBLINGS = 256
 _POINTERS = re.compile(r"latest|last_checkpoint(\.rank_\d+)?|latest_checkpointed_iteration\.txt|checkpoint")
 
@@ -60,7 +59,7 @@ class Shelf:
     def restore(self, checkpoint: Checkpoint) -> list[str] | None:
         """Put back what a later save overwrote or deleted, if anything. Returns where what stood there went."""
         displaced, restored = [], False
-        stamp = _stamp(time.time())
+        stamp = stamp_of(time.time())
         for files in (checkpoint.members, checkpoint.companions):
             for path, signature in list(files.items()):
                 kept = self.locate(path, signature)
@@ -68,13 +67,14 @@ class Shelf:
                     continue
                 real = os.path.realpath(path)
                 os.makedirs(os.path.dirname(real), exist_ok=True)
-                if (keep.signature_of(real) or [0])[0]:
+                if (keep.signature_of(real) or [0])[0] and find_damage(real) != CUT_SHORT:
                     aside = _destination(checkpoint.folder or path, "skipped", stamp, path)
                     with contextlib.suppress(FileExistsError, FileNotFoundError):
-                        os.link(real, aside)
+                        if keep.signature_of(kept):  # or another node has just put it back
+                            (keep.copy if os.stat(real).st_nlink > 1 else keep.rename)(real, aside)
                     displaced.append(aside)
                 try:
-                    os.replace(kept, real)
+                    keep.put_back(kept, real)
                 except FileNotFoundError:
                     if (keep.signature_of(path) or [])[:2] != signature[:2]:  # or another node was first
                         raise
@@ -86,8 +86,8 @@ class Shelf:
     def set_aside(self, bad: Checkpoint, spared: Iterable[Checkpoint], since: float) -> str | None:
         """Move a bad checkpoint out of the script's sight, and return where to. Files older than `since` stay."""
         needed = {path for good in spared for path in (*good.members, *good.companions)}
-        stamp = _stamp(bad.time)
-        if bad.folder and _holds_nothing_else(bad) and not any(keep.is_inside(path, bad.folder) for path in needed):
+        stamp = stamp_of(bad.time)
+        if bad.folder and holds_nothing_else(bad) and not any(keep.is_inside(path, bad.folder) for path in needed):
             sources = [bad.folder]
         else:
             unchanged = [path for path, signature in bad.members.items() if self.locate(path, signature) == path]
@@ -113,7 +113,9 @@ class Shelf:
             if new is None or new == old:
                 continue
             with contextlib.suppress(OSError):
-                os.link(pointer, _destination(pointer, "skipped", _stamp(time.time()), pointer), follow_symlinks=False)
+                os.link(
+                    pointer, _destination(pointer, "skipped", stamp_of(time.time()), pointer), follow_symlinks=False
+                )
             draft = f"{pointer}.{os.urandom(4).hex()}"
             if is_link:
                 os.symlink(new, draft)
@@ -129,53 +131,20 @@ class Shelf:
             old = os.readlink(pointer) if os.path.islink(pointer) else _read_pointer(pointer)
             if old is not None and os.path.basename(old.strip()) == name:
                 with contextlib.suppress(FileNotFoundError):
-                    os.rename(pointer, _destination(pointer, "skipped", _stamp(bad.time), pointer))
-
-    def preserve(self, checkpoints: Iterable[Checkpoint]) -> tuple[str | None, bool]:
-        """Copy what a restart is likely to overwrite. Returns a folder that holds it, and whether any is a link."""
-        import shutil
-
-        budget, linked, folder = _MOST_BYTES_COPIED, False, None
-        for checkpoint in checkpoints:
-            stamp = _stamp(max((entry[1] for entry in checkpoint.members.values()), default=0) / 1e9)
-            for path, signature in {**checkpoint.companions, **checkpoint.members}.items():
-                source = self.locate(path, signature)
-                if source is None:
-                    continue
-                target = _destination(checkpoint.folder or path, "preserved", stamp, path)
-                folder = folder or target[: target.rindex(f"/{stamp}/")]
-                if os.path.exists(target):
-                    linked |= os.path.samefile(source, target)
-                    continue
-                draft = f"{target}.{os.urandom(4).hex()}"
-                if (signature[0] > budget or not keep.has_room(target, 2 * signature[0])) and _link(source, draft):
-                    linked = True
-                else:
-                    budget -= signature[0]
-                    shutil.copy2(source, draft)
-                os.replace(draft, target)
-        return folder, linked
+                    os.rename(pointer, _destination(pointer, "skipped", stamp_of(bad.time), pointer))
 
     def _places(self, path: str) -> list[str]:
         return ([self.preferred] if self.preferred else []) + keep.hiding_places(path)
 
 
-def _holds_nothing_else(checkpoint: Checkpoint) -> bool:
+def holds_nothing_else(checkpoint: Checkpoint) -> bool:
     """A script can also save its state straight into the folder of its logs, or the one that it runs in."""
     folder = checkpoint.folder or ""
     named_for_it = names.is_step_folder(folder, sys.maxsize) or keep.is_temporary(folder) or folder.endswith(".ckpt")
     return named_for_it and not keep.is_inside(os.getcwd(), folder)
 
 
-def _link(source: str, target: str) -> bool:
-    try:
-        os.link(os.path.realpath(source), target)
-    except OSError:
-        return False
-    return True
-
-
-def _stamp(when: float) -> str:
+def stamp_of(when: float) -> str:
     return time.strftime("%Y%m%d-%H%M%S", time.gmtime(when)) + f".{int(when % 1 * 1000):03}"
 
 

@@ -23,7 +23,7 @@ _MOST_LOADS = 64
 @dataclass
 class Loads:
     read: str | None = None  # the checkpoint, of those that we expected
-    ignored: Event | None = None
+    stopped: Event | None = None  # the probe ended a process, and why
     optimizer: bool = False
     loaded: dict[str, Signature | None] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
@@ -78,6 +78,16 @@ def not_resumed(shown: str, handover: Handover, what: str, read: bool = False) -
             "If it does load the checkpoint, through native code or another program, set verify_resume: false.",
         ],
     )
+
+
+def kept_from_harm(shown: str, stopped: Event) -> Verdict:
+    if stopped["why"] == "replaced":
+        summary = f"Another program wrote to {shown} as the job was restarted, so it was stopped before it loaded that."
+        advice = "Give each job a folder of its own."
+    else:
+        summary = f"{shown} could not be preserved ({stopped['error']}), so the restart was stopped before it was lost."
+        advice = "Make room on that disk, or move the file away."
+    return Verdict("resume_failed", summary=summary, evidence=[Evidence(stopped["path"], "probe")], advice=[advice])
 
 
 def as_corrupt(verdict: Verdict, shown: str, error: str) -> Verdict:

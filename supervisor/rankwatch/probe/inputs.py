@@ -1,0 +1,92 @@
+"""Note what makes this experiment the one that it is: its source, its configuration and its standard input."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+
+from . import commands, dynamo, file_log, hooks, state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+CONFIGURATION = (".py", ".json", ".json5", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
+_STANDARD_INPUT = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+# A data set of small JSON files looks like configuration, and must not crowd out the source.
+_MOST = {"source": 4096, "read": 512}
+
+_noted: dict[str, set[str]] = {"source": set(), "read": set()}
+
+
+def install() -> None:
+    hooks.wrap(SourceFileLoader, "path_stats", _noting_imports)
+    if os.path.isfile(commands.own_script()):
+        note(os.path.abspath(commands.own_script()), "source")
+    note_first_use(sys.stdin, ("read", "readall", "readinto"), _note_stdin)
+
+
+def note(path: str, kind: str = "read") -> None:
+    noted = _noted[kind]
+    if path not in noted and len(noted) < _MOST[kind]:
+        noted.add(path)
+        version = file_log.version_of(path)
+        if version is not None:
+            file_log.add(kind, path, version)
+
+
+def note_read(file: Any, path: str | None) -> None:
+    """A file has been opened for reading before the first step."""
+    if file == 0 or path in _STANDARD_INPUT:
+        _note_stdin()
+    elif path is not None and state.role != "worker" and not file_log.is_incidental(path):
+        name = os.path.basename(path)
+        if name.endswith(CONFIGURATION) or any(word.endswith(name) for word in sys.argv[1:] if name.endswith(".txt")):
+            note(path)
+
+
+def _note_stdin() -> None:
+    file_log.add("stdin", os.fstat(0).st_ino)  # a child may have a pipe of its own there
+
+
+def note_first_use(stream: Any, methods: tuple[str, ...], note: Callable[[], None]) -> None:
+    """Call `note` once bytes pass through one of the standard streams, and then get out of the way."""
+    buffer = getattr(stream, "buffer", None)
+    raw = getattr(buffer, "raw", buffer)
+    if not isinstance(raw, io.FileIO):
+        return
+
+    def watching(method: Callable[..., Any]) -> Callable[..., Any]:
+        attempt = hooks.attempt
+
+        @dynamo.untraced
+        def wrapper(*args: Any) -> Any:
+            result = method(*args)
+            if result and [raw.__dict__.pop(name) for name in methods if name in raw.__dict__]:
+                attempt(note)
+            return result
+
+        return wrapper
+
+    vars(raw).update({name: watching(getattr(raw, name)) for name in methods})
+
+
+def _noting_imports(path_stats: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    attempt, note_module = hooks.attempt, _note_module
+
+    @dynamo.untraced
+    def wrapper(loader: Any, path: str) -> Any:
+        attempt(note_module, loader.name, path)
+        return path_stats(loader, path)
+
+    return wrapper
+
+
+def _note_module(name: str, path: str) -> None:
+    if not file_log.is_installed(path):
+        if state.role != "worker" and not file_log.is_incidental(os.path.abspath(path)):
+            note(os.path.abspath(path), "source")
+    elif "." not in name and "-packages/" in path:  # installing a package anew rewrites its top file too
+        note(path, "source")

@@ -1,0 +1,94 @@
+"""Where in its loops a script stands, read from the indentation of its source. The supervisor uses this too.
+
+`ast` would take far longer, and would repeat the compiler's warnings in the job's output.
+"""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+
+from . import file_log
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any
+
+_LOOP = re.compile(r"\s*(?:async )?(?:for|while)\b")
+_SCOPE = re.compile(r"\s*(?:async )?(?:def|class)\b")
+# With these the variable need not say how far the job has come: `range(total - done)`, `enumerate(rest)`.
+_COUNTER = re.compile(r"\s*for (\w+) in (?!.*- *[A-Za-z_(]|.*enumerate\()(?:t?range\((\w+)\))?")
+_OPTIMIZED = 0x1  # inspect.CO_OPTIMIZED
+
+_forked_in: FrameType | None = None  # this frame and those above it are the parent's
+
+
+@functools.lru_cache(maxsize=64)
+def _indented_lines(file: str) -> list[tuple[int | None, str]]:
+    """Each line with its indentation, or with None if it cannot begin a statement."""
+    lines, quoted = [], False
+    for line in linecache.getlines(file):
+        text = line.lstrip()
+        lines.append((None if quoted or text[:1] in "#)]}" else len(line) - len(text), line))
+        quoted ^= (line.count('"""') + line.count("'''")) % 2 == 1
+    return lines
+
+
+def headers_around(file: str, number: int) -> list[tuple[int, str]]:
+    """The lines, with their numbers, that open the blocks around a line within its function. Outermost first."""
+    found, level = [], sys.maxsize
+    for above, (indent, line) in reversed(list(enumerate(_indented_lines(file)[:number], 1))):
+        if indent is not None and indent < level:
+            if _SCOPE.match(line):
+                break
+            found.append((above, line))
+            level = indent
+    return found[::-1]
+
+
+def loops_around(file: str, number: int) -> list[tuple[int, str]]:
+    return [header for header in headers_around(file, number) if _LOOP.match(header[1])]
+
+
+def body_of(file: str, header: int) -> str:
+    (level, first), *rest = _indented_lines(file)[header - 1 :]
+    end = next((at for at, (indent, _) in enumerate(rest) if indent is not None and indent <= (level or 0)), len(rest))
+    return first + "".join(line for _, line in rest[:end])
+
+
+def position_of(frame: FrameType | None) -> list[list[Any]]:
+    """`[loop, its counter or None]` for each loop of the user's code that is running. Outermost first."""
+    position: list[list[Any]] = []
+    while frame is not None and frame is not _forked_in:
+        file = frame.f_code.co_filename
+        loops = [] if file_log.is_installed(file) else loops_around(file, frame.f_lineno or 0)
+        counters = _counters(frame, [_COUNTER.match(line) for _, line in loops])
+        position[:0] = [[f"{file}:{number}", counter] for (number, _), counter in zip(loops, counters)]
+        frame = frame.f_back
+    return position
+
+
+def _counters(frame: FrameType, headers: list[re.Match[str] | None]) -> list[int | None]:
+    """In `range(n)` they count from the end, which also holds where `n` is what is left to do."""
+    # Before Python 3.13, a look at a function's variables copies them into the dictionary that `locals()` returns.
+    copies = sys.version_info < (3, 13) and frame.f_code.co_flags & _OPTIMIZED
+    uses_it = sys.gettrace() or not {"locals", "vars", "exec", "eval"}.isdisjoint(frame.f_code.co_names)
+    if not any(headers) or (copies and uses_it):
+        return [None] * len(headers)
+    variables = frame.f_locals
+    values = [(variables.get(header[1]), variables.get(header[2] or "")) if header else (None, 0) for header in headers]
+    if copies:
+        variables.clear()  # or it would keep this step's tensors alive
+    return [value - (end if type(end) is int else 0) if type(value) is int else None for value, end in values]
+
+
+def _note_fork() -> None:
+    global _forked_in
+    _forked_in = sys._getframe().f_back
+
+
+os.register_at_fork(after_in_child=_note_fork)

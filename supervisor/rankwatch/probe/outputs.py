@@ -1,0 +1,130 @@
+"""Note every file that the job writes, and preserve an earlier attempt's before this one overwrites or deletes it."""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+
+from . import file_log, inputs, keep, link, preserve, state
+
+_MOST_SERIES = 2048
+_WRITES_NOTED = 3  # of each series: enough to tell a file that is rewritten as the job goes from one edit
+_MOST_REMEMBERED = 4096
+_POINTERS = ("latest", "last_checkpoint")  # they name the newest checkpoint
+_LONGEST_POINTER = 512
+_CLOCK_SKEW = 60.0  # between this node and a file server
+
+_writes: dict[str, int] = {}
+_folders: set[str] = set()
+_own: set[str] = set()  # files whose present content this process wrote
+_remote: set[str] = set()
+_buffers_land: bool | None = None
+
+
+def install() -> None:
+    inputs.note_first_use(sys.stdout, ("write",), lambda: file_log.add("stdout"))
+
+
+def note_write(path: str) -> None:
+    if len(_own) < _MOST_REMEMBERED:
+        _own.add(path)
+    _log_change(path)
+
+
+def note_rename(source: str, target: str) -> None:
+    (_own.add if source in _own and len(_own) < _MOST_REMEMBERED else _own.discard)(target)
+    _log_change(target)
+
+
+def note_folder(path: str, crowded: bool = False) -> None:
+    """Native code and child programs write unseen, so the supervisor searches the folders that the job uses."""
+    key = f"{path}:{crowded}"
+    if key not in _folders and len(_folders) < _MOST_SERIES and not file_log.is_incidental(path + "/"):
+        _folders.add(key)
+        file_log.add("crowded" if crowded else "folder", path)
+
+
+def note_remote(where: str) -> None:
+    """A save has gone where nothing can be preserved."""
+    if where not in _remote:
+        _remote.add(where)
+        file_log.add("remote", where)
+
+
+def note_buffer(reached_file: bool) -> None:
+    """A save into memory that never reaches a file has most likely been uploaded."""
+    global _buffers_land
+    if _buffers_land is None or (reached_file and not _buffers_land):
+        _buffers_land = reached_file
+        file_log.add("landed" if reached_file else "buffered")
+
+
+def _log_change(path: str) -> None:
+    series = keep.series_of(path)
+    count = _writes.get(series, 0)
+    if count >= _WRITES_NOTED or file_log.is_incidental(path):
+        return
+    if not count and len(_writes) >= _MOST_SERIES:
+        note_folder(os.path.dirname(path), crowded=True)
+        return
+    _writes[series] = count + 1
+    file_log.add("wrote", path, state.steps)
+
+
+def left_by_earlier_attempt(path: str, removing: bool = False) -> list[int] | None:
+    """The signature of the file, if it has to be preserved."""
+    files = state.plan.get("files")
+    if not files or path in _own or file_log.is_incidental(path) or keep.is_temporary(path):
+        return None
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    if not status.st_size or not stat.S_ISREG(status.st_mode):
+        return None
+    skew = 0.0 if os.major(status.st_dev) else _CLOCK_SKEW
+    if status.st_ctime < files["since"] - skew or status.st_mtime > files["until"] + skew:
+        return None
+    if files["rotating"] and status.st_size <= _LONGEST_POINTER and os.path.basename(path).startswith(_POINTERS):
+        return None
+    rotating = files["rotating"] + (files["numbered"] if removing else [])
+    return None if keep.is_in_series(path, rotating) else [status.st_size, status.st_mtime_ns, status.st_ino]
+
+
+def before_removal(path: str) -> None:
+    """`path`, a file or a tree, is about to be deleted or replaced by a rename."""
+    _log_change(path)
+    if not state.plan.get("files") or os.path.islink(path):
+        return
+    below = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    for file in below if os.path.isdir(path) else [path]:
+        signature = None if os.path.islink(file) else left_by_earlier_attempt(file, removing=True)
+        if signature:
+            keep_earlier(file, signature, "removed", outside=path)
+
+
+def keep_earlier(
+    path: str, signature: list[int], fate: str, source: str | None = None, outside: str | None = None
+) -> None:
+    """Preserve the file, whose content is at `source` if not in its place; or end the attempt before it is lost."""
+    import fcntl
+
+    files = state.plan["files"]
+    lock = keep.open_descriptor(file_log.own_path("lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # all ranks may open the same log
+        if (keep.signature_of(source or path) or [])[:2] == signature[:2]:
+            target = preserve.destination(path, files["root"], files["stamp"], outside)
+            copy = preserve.preserve(source or path, target, fate)
+            if copy is not None:
+                link.emit("preserved_sample", path=path, copy=copy)
+    except OSError as error:
+        if os.path.exists(path):  # or another node was first
+            from . import loads
+
+            if source is not None:
+                keep.put_back(source, os.path.realpath(path))
+            loads.stop("unpreserved", path=path, error=error.strerror)
+    finally:
+        os.close(lock)

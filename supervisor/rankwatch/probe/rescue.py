@@ -1,0 +1,107 @@
+"""When the supervisor is killed: let a save in progress finish, or else put back what it was replacing.
+
+Each saving process lists its current save in the supervisor's private folder, until training has gone on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+
+from . import file_log, keep, state, tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Callable
+
+_ORPHANED = "orphaned"
+_LONGEST_SAVE = 1800.0
+_LONGEST_SILENCE = 60.0
+_BETWEEN_FILES = 2.0
+
+_listed_at: float | None = None  # of the last entry, while there is a list
+_may_begin = True
+
+
+def note(what: str, path: str, copy: str | None = None) -> None:
+    """A file's save is to "begin", has come to its "end", or what it replaces is "kept"."""
+    global _listed_at
+    if what != "end" and not state.steps and time.monotonic() - (_listed_at or math.inf) > _LONGEST_SILENCE:
+        forget()  # in a job without steps, only time tells one save from the next
+    if not _may_begin:
+        time.sleep(_LONGEST_SAVE)  # this process is about to be killed
+    if _listed_at is not None or what != "end":
+        _listed_at = time.monotonic()
+        file_log.add(what, path, copy, suffix=f"{os.getpid()}.save")
+
+
+def forget() -> None:
+    global _listed_at, _may_begin
+    _listed_at, _may_begin = None, not os.path.exists(os.path.join(state.directory, _ORPHANED))
+    keep.discard(file_log.own_path(f"{os.getpid()}.save"), tidy=False)
+
+
+def clear(directory: str, launch: str) -> None:
+    """For a living supervisor, which has dealt with an attempt's saves itself."""
+    for path in _lists(directory):
+        if os.path.basename(path).startswith(launch + "."):
+            keep.discard(path, tidy=False)
+
+
+def wait_for_saves(directory: str, meanwhile: Callable[[], None] = lambda: None) -> None:
+    with contextlib.suppress(OSError):
+        os.close(keep.open_descriptor(os.path.join(directory, _ORPHANED), os.O_WRONLY | os.O_CREAT, 0o600))
+    began = time.monotonic()
+    activity: dict[str, tuple[object, float]] = {}
+
+    def goes_on(path: str) -> bool:
+        pid, rows = int(path.split(".")[-2]), file_log.read(path)
+        if not rows or not tree.is_running(pid):
+            return False
+        whole = _is_whole(rows)
+        signs = (len(rows), [] if whole else [keep.signature_of(row[1]) for row in rows[-8:]])
+        if activity.get(path, (None, 0.0))[0] != signs:
+            activity[path] = (signs, time.monotonic())
+        return time.monotonic() - activity[path][1] < (_BETWEEN_FILES if whole else _LONGEST_SILENCE)
+
+    while any([goes_on(path) for path in _lists(directory)]) and time.monotonic() - began < _LONGEST_SAVE:  # noqa: C419
+        meanwhile()
+        time.sleep(0.05)
+
+
+def settle(directory: str) -> None:
+    """Once the job's processes are dead: leave whole checkpoints under their own names, and no copies."""
+    launches: dict[str, list[list[list[str]]]] = {}
+    for path in _lists(directory):
+        if not tree.is_running(int(path.split(".")[-2])):
+            launches.setdefault(os.path.basename(path).partition(".")[0], []).append(file_log.read(path))
+    for lists in launches.values():
+        whole = all(map(_is_whole, lists))
+        for _, path, copy in (row for rows in lists for row in rows if row[0] == "kept"):
+            with contextlib.suppress(OSError):
+                if not whole:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    keep.put_back(copy, os.path.realpath(path))
+                keep.discard(copy)
+
+
+def _lists(directory: str) -> list[str]:
+    try:
+        return [os.path.join(directory, name) for name in os.listdir(directory) if name.endswith(".save")]
+    except OSError:
+        return []
+
+
+def _is_whole(rows: list[list[str]]) -> bool:
+    kinds = [row[0] for row in rows]
+    return 0 < kinds.count("begin") <= kinds.count("end")
+
+
+def _forget_in_child() -> None:
+    global _listed_at
+    _listed_at = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

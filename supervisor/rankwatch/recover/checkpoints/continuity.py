@@ -1,0 +1,128 @@
+"""Whether a script that is given a checkpoint will go on exactly where that was saved."""
+
+from __future__ import annotations
+
+import math
+
+from rankwatch.model import Evidence, Frame, Json, Verdict, frames_from_rows
+from rankwatch.probe.keep import series_of
+from rankwatch.recover.checkpoints.catalog import Catalog
+from rankwatch.recover.checkpoints.handover import Handover
+from rankwatch.recover.checkpoints.record import Checkpoint, Grade
+from rankwatch.watch.state import Event
+
+MID_EPOCH = "was saved in mid-epoch, and the script does not go on from there"
+DEPARTURES = {
+    "skips": "skips the rest of the epoch in which it was saved",
+    "repeats": "does again the part of the epoch that was done",
+    "afresh": "trains from the first epoch again, on top of the trained weights",
+    "other": "gives it to another of its trainings than the one that saved it",
+}
+
+
+class Continuity:
+    """`known` is what has been seen of the script, and outlives a requeue."""
+
+    def __init__(self, known: Json) -> None:
+        self._known = known
+        self.step_stack: list[Frame] = []  # of a recent step
+        self._training = 0
+        self._openings: dict[int, Json] = {}  # where each training took its first step
+        self._first_to_save = math.inf
+
+    def attempt_started(self) -> None:
+        self.step_stack, self._training, self._first_to_save, self._openings = [], 0, math.inf, {}
+
+    def on_event(self, event: Event, is_resumed: bool) -> None:
+        if event["kind"] == "training_sample":
+            self._training = event["training"]
+            self._known["labels"] = event.get("labels", self._known.get("labels", []))
+            if "position" in event and not is_resumed:
+                earlier = {number: first for number, first in self._openings.items() if number <= self._training}
+                self._openings = {self._training: event["position"], **earlier}
+                self._known["opening"] = self._openings[self._training]
+        elif event["op"] == "begin" and event["steps"]:
+            self._first_to_save = min(self._first_to_save, self._training)
+        if "stack" in event and event.get("op") != "begin":
+            self.step_stack = frames_from_rows(event["stack"])
+        if self._first_to_save < math.inf:
+            self._known["is_later_training"] = self._training > self._first_to_save
+
+    def objection(self, checkpoint: Checkpoint, handover: Handover, reads_label: bool) -> str | None:
+        """Why the script must not be restarted with it. The option that we found would reach every training."""
+        if (
+            self._known.get("is_later_training")
+            and handover.way == "option"
+            and not (checkpoint.declared or reads_label)
+        ):
+            return (
+                "the script runs several trainings, such as folds or seeds, and its resume option would give "
+                "this one's checkpoint to the first. Pass --resume-arg if it can tell them apart"
+            )
+        return None
+
+    def rule_out(self, catalog: Catalog, failed: Checkpoint | None = None) -> None:
+        """Mark the checkpoints from which the script is known not to go on exactly; `failed` has just shown it."""
+        if failed is not None and failed.next_counters is not None:
+            self._known["loses_place"] = True
+        doubtful = [entry for entry in catalog.ranked() if self._is_mid_epoch(entry)]
+        for entry in doubtful:
+            if entry is failed or (self._known.get("loses_place") and self._must_be_exact(entry, catalog)):
+                entry.problem = MID_EPOCH
+
+    def check(self, chosen: Checkpoint | None, handover: Handover | None, catalog: Catalog) -> Json | None:
+        """What the probe is to compare the restart's first step with: see `probe.trainings.departure`."""
+        opening = self._known.get("opening")
+        if not opening:
+            return None
+        check = {"opening": opening, "stops": True}
+        if chosen is None or handover is None:  # the script may find its own weights, and train them once more
+            weights = {series_of(entry.place) for entry in catalog.ranked() if entry.grade == Grade.WEIGHTS}
+            return {**check, "afresh": True, "after_loading": sorted(weights)} if weights else None
+        if handover.way in ("framework", "unchanged") or chosen.declared:
+            return None
+        counters = [counter for _, counter in chosen.loops]
+        if self._is_mid_epoch(chosen):
+            expected = chosen.next_counters or counters
+            stops = self._has_alternative(catalog) or (_counts_epochs_only(chosen) and handover.way == "option")
+            is_telling = expected[-1] is None or expected[-1] != opening["loops"][-1][1]
+            if stops or chosen.next_counters:
+                return {**check, "counters": expected, "mid_epoch": is_telling, "stops": stops}
+        afresh = handover.way == "option" and _counts_epochs_only(chosen)
+        return {**check, "counters": counters[: max(len(opening["loops"]) - 2, 0)], "afresh": afresh}
+
+    def is_in_first_epoch(self, checkpoint: Checkpoint) -> bool:
+        return bool(checkpoint.loops[:-1] == self._known.get("opening", {}).get("loops", [])[:-1])
+
+    def _is_mid_epoch(self, checkpoint: Checkpoint) -> bool:
+        """Saved inside the loop of batches, which is inside a loop that counts, and not at its last turn."""
+        stepping = [loop for loop, _ in self._known.get("opening", {}).get("loops", [])]
+        if len(stepping) < 2 or [loop for loop, _ in checkpoint.loops] != stepping or checkpoint.loops[-2][1] is None:
+            return False
+        outer = [counter for _, counter in checkpoint.loops[:-1]]
+        return checkpoint.next_counters is None or checkpoint.next_counters[:-1] == outer
+
+    def _has_alternative(self, catalog: Catalog) -> bool:
+        return any(entry.full and not entry.export and not self._is_mid_epoch(entry) for entry in catalog.ranked())
+
+    def _must_be_exact(self, checkpoint: Checkpoint, catalog: Catalog) -> bool:
+        return self._has_alternative(catalog) or _counts_epochs_only(checkpoint)
+
+
+def _counts_epochs_only(checkpoint: Checkpoint) -> bool:
+    """A script that counts steps takes as many in all, wherever in its data it goes on."""
+    is_one_file = len(checkpoint.members) == 1 and not checkpoint.companions and not checkpoint.folder
+    return is_one_file and checkpoint.layout == "torch" and (checkpoint.position or [-1, -1])[1] < 0
+
+
+def not_exact(shown: str, how: str) -> Verdict:
+    advice = {
+        "other": "Resume that training by hand. Or save its number as `fold` or `stage`, and go on from that one.",
+        "afresh": "Save the optimizer and the epoch with the weights, and go on from that epoch.",
+    }.get(how, "Save at the end of each epoch too, or save the batch's number and go on from there.")
+    return Verdict(
+        "resume_failed",
+        summary=f"With {shown}, the restarted script {DEPARTURES[how]}. It was stopped there.",
+        evidence=[Evidence("It did not stand in its loops where it had stood after that save.", "probe")],
+        advice=[advice],
+    )
