@@ -169,6 +169,7 @@ def test_a_restart_that_fails_sooner_leaves_the_first_attempts_files_in_place(ma
     )
     assert bench.supervise(script) == ["killed"] * 4
     assert Path("out/best.pkl").read_text() == "0"
+    assert {path.read_text() for path in preserved()} == {"1", "2", "3"}
     assert "put back" in finding(bench)[0]
 
 

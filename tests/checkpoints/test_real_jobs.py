@@ -1,13 +1,16 @@
 """Unmodified scripts under the real command."""
 
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
-from harness import BIN, Run, environment, run
+from harness import BIN, Run, environment, run, wait_until
 
 JOBS = Path(__file__).parent / "jobs"
 PLAIN = JOBS / "plain.py"
@@ -110,6 +113,40 @@ def test_stopping_for_good_in_a_torn_save_leaves_the_last_good_checkpoint_in_pla
     job = run(tmp_path, "--max-restarts", 0, *launch(1), PLAIN, "--save-as", "out/last.pt", env={"DIE_SAVING": "0:12"})
     assert job.status != 0
     assert torch.load(tmp_path / "out/last.pt")["step"] == 8
+
+
+SAVES_UNTIL_TOLD = """
+import os, time, torch
+class Held:
+    def __reduce__(self):
+        open("saving", "w").write(str(os.getpid()))
+        while not os.path.exists("go-on"):
+            time.sleep(0.02)
+        return set, ()
+weight = torch.zeros(1)
+optimizer = torch.optim.SGD([weight], lr=1)
+for step in range(10**6):
+    optimizer.step()
+    state = {"model": weight, "optimizer": optimizer.state_dict(), "step": step}
+    torch.save({**state, "held": step == 2 and Held()}, "last.pt")
+"""
+
+
+@pytest.mark.parametrize(("rank_too", "step"), [(False, 2), pytest.param(True, 1, marks=pytest.mark.slow)])
+def test_killing_the_supervisor_during_a_save_leaves_a_whole_checkpoint(tmp_path, rank_too, step):
+    import torch
+
+    (tmp_path / "job.py").write_text(SAVES_UNTIL_TOLD)
+    with Run(tmp_path, *launch(1), "job.py") as job:
+        saving = tmp_path / "saving"
+        rank = int(job.wait_for(lambda: saving.exists() and saving.read_text(), "the save"))
+        private = psutil.Process(rank).environ()["_RANKWATCH_DIR"]
+        job.process.kill()
+        wait_until(Path(private, "orphaned").exists, "the supervisor's death to be noticed")
+        os.kill(rank, signal.SIGKILL) if rank_too else (tmp_path / "go-on").touch()
+        wait_until(lambda: not job.processes(), "the job to end")
+    assert torch.load(tmp_path / "last.pt")["step"] == step
+    assert not list(tmp_path.glob("run/kept/*"))
 
 
 def case(name, ranks, command, fault, checkpoint, by_hand=None, slow=True):

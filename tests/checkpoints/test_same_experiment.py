@@ -169,6 +169,16 @@ def test_epochs_are_not_trained_twice(bench, save):
     assert (bench.chosen, steps_in_result()) == (None, 6)
 
 
+def test_a_job_that_fine_tunes_begins_again_from_its_own_command(bench):
+    def script(rank):
+        if once("prepared"):
+            torch.save(Training().model.state_dict(), "pretrained.pt")
+        without_position(weights)(rank)
+
+    assert bench.supervise(script, "--resume", "pretrained.pt") == ["killed", "none"]
+    assert steps_in_result() == 6
+
+
 def test_weights_are_passed_when_the_user_says_how(make_bench):
     bench = make_bench(resume_arg="--resume {path}")
     assert bench.supervise(without_position(weights)) == ["killed", "none"]

@@ -39,7 +39,7 @@ def start_keeper(output: Output, private_folder: str) -> tuple[int, socket.socke
         try:
             ours.close()
             output.give_to_job()
-            Holder(Channel(theirs), reports_signals=False).serve()
+            Holder(Channel(theirs), private_folder, reports_signals=False).serve()
             shutil.rmtree(private_folder, ignore_errors=True)
         finally:
             os._exit(0)

@@ -30,7 +30,7 @@ def hand_over(command: list[str]) -> None:
         channel.send({**request, "executable": os.readlink("/proc/self/exe")}, wait=True)
     except OSError:
         return
-    status = Holder(channel, reports_signals=True).serve()
+    status = Holder(channel, state.directory, reports_signals=True).serve()
     _exit_with(-_signal.SIGKILL if status is None else status)
 
 
@@ -46,8 +46,8 @@ def _exit_with(status: int) -> NoReturn:
 
 
 class Holder:
-    def __init__(self, channel: link.Channel, reports_signals: bool) -> None:
-        self._channel = channel
+    def __init__(self, channel: link.Channel, directory: str, reports_signals: bool) -> None:
+        self._channel, self._directory = channel, directory
         self._reports_signals = reports_signals
         self._launches: dict[int, str] = {}
         # Attempts stay in the terminal's process group. The holder leaves it, and so survives a kill of the group.
@@ -75,8 +75,12 @@ class Holder:
                         return int(order["status"])
                     self._start(order)
         except (EOFError, OSError):
+            from . import rescue
+
+            rescue.wait_for_saves(self._directory)
             tree.kill_descendants(os.getpid())
             self._reap(report=False)
+            rescue.settle(self._directory)
             return None
 
     def _handle_signals(self) -> None:

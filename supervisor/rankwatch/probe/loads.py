@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 
-from . import commands, dynamo, hooks, inputs, keep, link, state
+from . import commands, dynamo, hooks, inputs, keep, link, outputs, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ postponed = False
 _loads_reported = 0
 _optimizer_loaded = False
 _counters_checked = False
-_loaded: list[str] = []
+_loaded: list[str] = []  # before the first step, of what an earlier attempt wrote
 _read_again = False
 # The lines that first read the checkpoint, and how many steps, saves and optimizers there had been.
 _first_reads: dict[tuple[Any, ...], tuple[int, int, int]] = {}
@@ -246,7 +246,7 @@ def _report_load(path: str | None, error: Exception | None) -> None:
         _loads_reported += 1
         protect.remember(path, saved=False)
         if not state.steps:
-            _loaded.append(path)
+            _loaded.extend([path] if outputs.left_by_earlier_attempt(path) else [])
             if not state.plan.get("checkpoint"):
                 inputs.note(path)
         link.emit("save_sample", op="loaded", path=path, signature=keep.signature_of(path))

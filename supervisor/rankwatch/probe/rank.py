@@ -147,6 +147,9 @@ def _script_has_ended() -> bool:
 
 def _end_with_supervisor() -> None:
     """The keeper ends the job when the supervisor dies. This covers both being killed at once."""
+    from . import rescue
+
+    rescue.wait_for_saves(state.directory, send_pulse)  # a pulse notices that a file has been closed
     time.sleep(1.5)
     try:
         link.Channel.connect(state.directory).socket.close()

@@ -187,7 +187,7 @@ class Files(Feature):
         for path, location in self._of_furthest.items():
             with contextlib.suppress(OSError):
                 if keep.signature_of(path):
-                    preserve.preserve(path, f"{location}.restarted", "removed")
+                    preserve.preserve(path, f"{location}.restarted", "truncated")
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 keep.put_back(location, os.path.realpath(path))
                 restored.append(shown(path))

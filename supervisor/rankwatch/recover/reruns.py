@@ -119,9 +119,7 @@ class Reruns(Feature):
 def _changed(paths: list[str]) -> str | None:
     if not paths:
         return None
-    verb = "has" if len(paths) == 1 else "have"
-    names = some_of([shown(path) for path in paths])
-    return f"{names} {verb} changed since the job read it, so a restart would be another experiment"
+    return f"{some_of([shown(path) for path in paths])} changed while the job ran, so it would be another experiment"
 
 
 def _mentions_training(path: str) -> bool:

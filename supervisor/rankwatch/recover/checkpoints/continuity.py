@@ -77,7 +77,7 @@ class Continuity:
             return None
         check = {"opening": opening, "stops": True}
         if chosen is None or handover is None:  # the script may find its own weights, and train them once more
-            weights = {series_of(entry.place) for entry in catalog.ranked() if entry.grade == Grade.WEIGHTS}
+            weights = {series_of(e.place) for e in catalog.ranked() if e.grade == Grade.WEIGHTS and e.steps}
             return {**check, "afresh": True, "after_loading": sorted(weights)} if weights else None
         if handover.way in ("framework", "unchanged") or chosen.declared:
             return None
