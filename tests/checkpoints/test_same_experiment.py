@@ -427,3 +427,21 @@ def test_the_scripts_own_last_save_stays_under_its_name_when_the_job_stops(bench
     bench.decide("user_exception", carry_out=False)
     bench.call("finished")
     assert torch.load("last.pt")["epoch"] == 1
+
+
+@pytest.mark.parametrize(
+    ("extra", "edited", "expected"),
+    [({}, False, True), ({"args": argparse.Namespace()}, False, False), ({}, True, False)],
+)
+def test_a_healthy_job_is_restarted_on_purpose_only_if_that_will_work(bench, extra, edited, expected):
+    def script(rank):
+        training = Training(given_checkpoint())
+        json.loads(Path("settings.json").read_text())
+        for step in range(3):
+            training.step()
+            training.save("last.pt", step=step, **extra)
+
+    Path("settings.json").write_text("1")
+    bench.run(script)
+    Path("settings.json").write_text("2" if edited else "1")
+    assert bench.features[-1].would_go_on() == expected

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from rankwatch.diagnose.memory_growth import Growth
@@ -181,10 +183,13 @@ def test_a_loader_that_needs_a_worker_keeps_one():
     assert plan_for(shm_full(9 * GIB), workers=1, loader={"fewest_workers": 1}).tuned == []
 
 
-def after_a_checkpoint(seconds_left, share_left=0.1, window=900, full=True, goes_on=True, kind="launcher", **settings):
+def after_a_checkpoint(
+    seconds_left, share_left=0.1, window=900, full=True, goes_on=True, kind="launcher", resumes=True, **settings
+):
     """The verdicts with which a job that saves every 10 minutes is ended."""
     job, feature = tuning(**settings)
     job.command.kind = kind
+    job.feature = lambda kind: SimpleNamespace(would_go_on=lambda: resumes)
     now = job.attempt.started + 600
     job.emit(
         "memory_growth_sample", **vars(Growth(1e6, seconds_left, window, [1], False)), share_left=share_left, at=now
@@ -210,6 +215,7 @@ def test_a_job_that_would_not_reach_its_next_checkpoint_restarts_for_free():
         {"share_left": 0.9, "window": 40},
         {"full": False},
         {"goes_on": False},
+        {"resumes": False},
         {"kind": "script"},
         {"restart_before_oom": False},
         {"max_restarts": 0},

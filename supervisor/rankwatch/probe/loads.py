@@ -128,13 +128,13 @@ def note_read(file: Any) -> None:
 def _check_unchanged(path: str) -> None:
     """Another job may have saved over it since the supervisor looked."""
     chosen = state.plan["resume"].get("digests", {}).get(os.path.realpath(path))
-    if chosen and not state.steps and not state.saves and not _was_read():
+    if chosen and not state.steps and not state.saves and not was_read():
         now = keep.digest_of(path)
         if now is not None and now[:2] != chosen[:2] and now[2] != chosen[2]:
             stop("replaced", path=path)
 
 
-def _was_read() -> bool:
+def was_read() -> bool:
     return bool((keep.signature_of(_marker()) or [0])[0])
 
 
@@ -214,7 +214,7 @@ def _insist(what: str) -> None:
     on_first_node = not state.rank or os.environ.get("GROUP_RANK") == "0"
     is_script = commands.own_script() in (resume.get("script"), "-c") or not resume.get("script")
     judges = resume.get("verify") and resume.get("expected") and on_first_node and is_script
-    if not judges or _was_read():
+    if not judges or was_read():
         settled = True
         return
     stop("ignored", what=what, read=False)

@@ -132,6 +132,7 @@ def _keep(path: str, in_place: bool, needed: int = 0, outside: str | None = None
         return None
     if _known.get(path) == _FAILED or (in_place and not os.access(path, os.W_OK)):
         return None
+    rescue.halt_if_orphaned()
     _rotate(path)
     if os.path.exists(file_log.own_path(_NO_ROOM)) or not keep.has_room(path, needed or signature[0]):
         _report_unprotected(path, "the disk has no room for a second copy")

@@ -30,17 +30,27 @@ def note(what: str, path: str, copy: str | None = None) -> None:
     global _listed_at
     if what != "end" and not state.steps and time.monotonic() - (_listed_at or math.inf) > _LONGEST_SILENCE:
         forget()  # in a job without steps, only time tells one save from the next
-    if not _may_begin:
-        time.sleep(_LONGEST_SAVE)  # this process is about to be killed
+    halt_if_orphaned()
     if _listed_at is not None or what != "end":
         _listed_at = time.monotonic()
         file_log.add(what, path, copy, suffix=f"{os.getpid()}.save")
 
 
+def halt_if_orphaned() -> None:
+    """A process that has finished its save since the supervisor died is about to be killed, so it begins no other."""
+    if not _may_begin:
+        time.sleep(_LONGEST_SAVE)
+
+
 def forget() -> None:
+    """Training has gone on, so the save was whole. Its copies are the supervisor's to remove, while there is one."""
     global _listed_at, _may_begin
     _listed_at, _may_begin = None, not os.path.exists(os.path.join(state.directory, _ORPHANED))
-    keep.discard(file_log.own_path(f"{os.getpid()}.save"), tidy=False)
+    own = file_log.own_path(f"{os.getpid()}.save")
+    for what, _, copy in () if _may_begin else file_log.read(own):
+        if what == "kept":
+            keep.discard(copy)
+    keep.discard(own, tidy=False)
 
 
 def clear(directory: str, launch: str) -> None:

@@ -128,8 +128,8 @@ def _check_resume() -> None:
     if [loop for loop, _ in now["loops"]] != [loop for loop, _ in check["opening"]["loops"]]:
         return
     _checked = True
-    if check.get("after_loading") and not loads.has_loaded(check["after_loading"]):
-        return
+    if not (loads.has_loaded(check["after_loading"]) if "after_loading" in check else loads.was_read()):
+        return  # a script that ignores its checkpoint is stopped for that
     how = departure(now, check)
     if how == "other" or (how and check["stops"]):
         loads.stop("inexact", how=how)

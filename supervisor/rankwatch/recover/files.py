@@ -15,6 +15,7 @@ from rankwatch.causes import CAUSES, Remedy
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Finding, Json, Verdict
 from rankwatch.probe import file_log, keep, preserve
+from rankwatch.recover.checkpoints.aftermath import CLOCK_SLACK
 from rankwatch.recover.checkpoints.names import shown
 from rankwatch.recover.checkpoints.shelf import stamp_of
 from rankwatch.recover.file_history import FileHistory
@@ -60,6 +61,7 @@ class Files(Feature):
     # What the job has done, for the decision on a restart.
 
     def changed_inputs(self) -> list[str]:
+        self._read_log()
         # Another node's ranks write state that this node would take for settings.
         return self.log.changed(with_settings=self._has_first_rank)
 
@@ -88,7 +90,9 @@ class Files(Feature):
         self._is_behind &= verdict.cause != "terminated"
         if CAUSES.get(verdict.cause) is Remedy.NONE and not plan.planned:
             return
-        self._unseen = self.log.unseen(resume.folders_in_use(), resume.since) if self._has_first_rank else []
+        self._unseen = (
+            self.log.unseen(resume.folders_in_use(), resume.since + CLOCK_SLACK) if self._has_first_rank else []
+        )
         if resume.chosen is None or resume.chosen.inherited:
             self._refuse_to_start_over(plan)
 

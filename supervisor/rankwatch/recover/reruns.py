@@ -55,11 +55,25 @@ class Reruns(Feature):
         if reason:
             plan.stop(reason)
 
-    def _would_repeat_work(self, verdict: Verdict, plan: Plan, files: Files, chosen: Checkpoint | None) -> str | None:
-        if "max_restarts" in self.job.settings.given or self.job.command.option("max-restarts"):
-            return None
+    def would_go_on(self) -> bool:
+        """Whether a healthy attempt can be ended in the knowledge that the next takes up its work."""
+        files, resume = self.job.feature(Files), self.job.feature(Resume)
+        if files is None or resume is None or files.changed_inputs():
+            return False
+        return (self._is_insisted_on or not self._has_used_pipe(files)) and resume.is_sure_to_work()
+
+    @property
+    def _is_insisted_on(self) -> bool:
+        return "max_restarts" in self.job.settings.given or bool(self.job.command.option("max-restarts"))
+
+    def _has_used_pipe(self, files: Files) -> bool:
         pipe = self._look_at_pipe()
-        if pipe is not None and (pipe[0] in files.log.pipes_read or pipe < (self._pipe_at_start or pipe)):
+        return pipe is not None and (pipe[0] in files.log.pipes_read or pipe < (self._pipe_at_start or pipe))
+
+    def _would_repeat_work(self, verdict: Verdict, plan: Plan, files: Files, chosen: Checkpoint | None) -> str | None:
+        if self._is_insisted_on:
+            return None
+        if self._has_used_pipe(files):
             return f"the job has read from a pipe on standard input, and would run again without that. {_INSIST}"
         resumes = chosen is not None and not chosen.inherited
         if resumes or self._memory.get("trained") or verdict.cause in _BEFORE_ANY_WORK or plan.planned:
@@ -74,6 +88,8 @@ class Reruns(Feature):
         early = not any(count.get("batches", 0) > _BATCHES_AT_START or count.get("beats") for count in counts)
         if attempt.latest("optimizer_sample") and (early or tuned):
             return None
+        if any(count.get("beats") for count in counts) and attempt.has_other_nodes and 0 not in attempt.ranks:
+            return None  # rank 0 may have declared a checkpoint
         starting = (early or tuned) and any(map(_mentions_training, files.log.own_sources))
         written = [path for path in files.written() if not (starting and _IS_LOG.search(os.path.basename(path)))]
         if written:

@@ -13,6 +13,7 @@ from rankwatch.probe.keep import is_inside, signature_of
 from rankwatch.recover.checkpoints import aftermath, repair, verification
 from rankwatch.recover.checkpoints.activity import SaveActivity
 from rankwatch.recover.checkpoints.catalog import GONE, REPLACED, UNFINISHED, Catalog, Choice
+from rankwatch.recover.checkpoints.contents import read_contents
 from rankwatch.recover.checkpoints.continuity import DEPARTURES, MID_EPOCH, Continuity, not_exact
 from rankwatch.recover.checkpoints.handover import Handover, find_handover, is_further, probe_plan, what_resets
 from rankwatch.recover.checkpoints.names import shown
@@ -82,6 +83,16 @@ class Resume(Feature):
     @property
     def step_stack(self) -> Stack:
         return self._continuity.step_stack
+
+    def is_sure_to_work(self) -> bool:
+        """Whether the script would go on from its latest checkpoint, short of trying."""
+        with self._tracker.caught_up() as catalog:
+            best = next(iter(catalog.ranked()), None)
+            handover = best and self._find_handover(best)
+            if not (best and handover and best.full) or self._continuity.has_doubts(best, handover):
+                return False
+            has_resumed = bool(self.job.attempt.plan.checkpoint and self._loads.read)
+            return has_resumed or (handover.way != "itself" and not read_contents(best.file or "").objects)
 
     def folders_in_use(self) -> list[str]:
         """The working folder, and those in the script's arguments that have changed since the job began."""

@@ -7,6 +7,7 @@ from rankwatch.diagnose.memory_growth import Growth, describe_growth
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Frame, Verdict
 from rankwatch.recover.plan import Plan
+from rankwatch.recover.reruns import Reruns
 from rankwatch.recover.worker_fit import Loaders, workers_that_fit
 from rankwatch.text import duration
 from rankwatch.watch.state import Event
@@ -46,12 +47,17 @@ class WorkerTuning(Feature):
         self._steps_at_checkpoint = None
         growth = self._doomed(now)
         finishing = any(rank.exiting or not rank.alive for rank in attempt.ranks.values())
-        if growth is not None and attempt.fault_at is None and not finishing:
+        if growth is not None and attempt.fault_at is None and not finishing and self._would_go_on():
             summary = (
                 f"Host memory would have run out in {duration(growth.seconds_left)}: it grows "
                 f"{describe_growth(growth)}. The job was stopped just after a checkpoint, so that no work is lost."
             )
             self.job.end_attempt(Verdict("host_oom", growth.ranks, summary, "medium", details={"planned": True}))
+
+    def _would_go_on(self) -> bool:
+        """The job might yet finish, so it is not ended for a restart that could fail."""
+        reruns = self.job.feature(Reruns)
+        return reruns is not None and reruns.would_go_on()
 
     def _doomed(self, now: float) -> Growth | None:
         """The growth, if it may use memory up before another checkpoint is complete."""

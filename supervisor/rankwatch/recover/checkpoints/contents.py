@@ -22,6 +22,8 @@ _INTEGER = rb"(K.|M..|J....)"
 _OPTIMIZER = re.compile(rb"param_groups|exp_avg|optimizer_state(?:_dict|s)?[qr\x94]")
 _WEIGHTS = re.compile(rb"(?:weight|bias|[\x00\x05]model|model_state(?:_dict)?|[\x00\x0a]state_dict)[qr\x94]")
 _BARE_OPTIMIZER = re.compile(rb"\x80.(?:\x95.{8})?\}" + _MEMO + rb"\((?:X\x05\0\0\0|\x8c\x05)state[qr\x94]", re.DOTALL)
+_GLOBAL = re.compile(rb"(c[\w.]{1,80})\n\w{1,80}\n[qr]")
+_PLAIN_MODULE = re.compile(rb"c(torch[\w.]*|collections|_codecs|__builtin__)$")
 STEP_KEYS = ("global_step", "global_steps", "iteration", "iter", "iter_num", "num_updates", "step")
 EPOCH_KEYS = ("epoch", "start_epoch", "next_epoch", "EPOCHS_RUN")
 _LAYOUTS = {b"pytorch-lightning_version": "lightning", b"message_hub": "mmengine", b"mmcv_version": "mmcv"}
@@ -37,6 +39,7 @@ class Contents:
     epoch: int | None = None
     step: int | None = None
     layout: str = "torch"
+    objects: bool = False  # of kinds that torch.load refuses by default
 
     @property
     def counts(self) -> bool:
@@ -179,6 +182,7 @@ def _read_pickle(pickle: bytes, problem: str | None) -> Contents:
         weights=_WEIGHTS.search(pickle) is not None,
         optimizer=_OPTIMIZER.search(pickle) is not None,
         only_optimizer=_BARE_OPTIMIZER.match(pickle) is not None and b"param_groups" in pickle,
+        objects=not all(map(_PLAIN_MODULE.search, _GLOBAL.findall(pickle))),
         epoch=_stated(pickle, EPOCH_KEYS),
         step=_stated(pickle, STEP_KEYS),
         layout=next((name for mark, name in _LAYOUTS.items() if mark in pickle), "torch"),

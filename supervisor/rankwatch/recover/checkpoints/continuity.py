@@ -61,6 +61,13 @@ class Continuity:
             )
         return None
 
+    def has_doubts(self, checkpoint: Checkpoint, handover: Handover) -> bool:
+        """Whether a restart from it might be refused, or be stopped at its first step."""
+        if handover.way == "framework" or checkpoint.declared:
+            return False
+        may_lose_place = _counts_epochs_only(checkpoint) and (self._is_mid_epoch(checkpoint) or not checkpoint.position)
+        return may_lose_place or bool(self._known.get("is_later_training"))
+
     def rule_out(self, catalog: Catalog, failed: Checkpoint | None = None) -> None:
         """Mark the checkpoints from which the script is known not to go on exactly; `failed` has just shown it."""
         if failed is not None and failed.next_counters is not None:
