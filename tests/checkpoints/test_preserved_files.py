@@ -173,6 +173,20 @@ def test_a_restart_that_fails_sooner_leaves_the_first_attempts_files_in_place(ma
     assert "put back" in finding(bench)[0]
 
 
+@pytest.mark.parametrize(
+    "leave_alone", [lambda path: Path(path).open("x").close(), lambda path: os.system(f"true || cp out/last.pt {path}")]
+)
+def test_a_large_file_that_is_not_overwritten_after_all_stays(bench, monkeypatch, leave_alone):
+    monkeypatch.setattr(preserve, "LARGE", 0)
+
+    def write(attempt):
+        with contextlib.suppress(FileExistsError):
+            leave_alone("out/cache") if attempt else Path("out/cache").write_text("kept")
+
+    bench.supervise(training(write))
+    assert (Path("out/cache").read_text(), preserved()) == ("kept", [])
+
+
 def test_a_file_that_cannot_be_preserved_is_not_overwritten(bench):
     Path(".rankwatch-kept").touch()
     causes = bench.supervise(training(lambda attempt: Path("out/best.pkl").write_text(str(attempt))))

@@ -397,6 +397,29 @@ def test_a_sure_failure_costs_no_second_training(bench, script, attempts):
     assert bench.supervise(script) == ["user_exception"] * attempts
 
 
+def test_giving_up_after_the_last_epoch_costs_no_second_training(bench):
+    assert bench.supervise(by_epochs(at_end=lambda: sys.exit("below the threshold"), name=None)) == ["unknown"]
+
+
+@pytest.mark.parametrize(("error", "attempts"), [(ConnectionError(), 2), (ValueError(), 1)])
+def test_an_error_that_the_script_turns_into_a_status_is_judged_as_itself(bench, error, attempts):
+    def script(rank):
+        try:
+            raise error
+        except Exception:
+            sys.exit(1)
+
+    assert bench.supervise(script) == ["unknown"] * attempts
+
+
+def test_parameters_can_still_be_swapped(bench):
+    def script(rank):
+        training = Training()
+        torch.utils.swap_tensors(training.model.weight, torch.nn.Parameter(torch.ones(1, 1)))
+
+    assert bench.run(script) == [0]
+
+
 @pytest.mark.parametrize(
     ("error", "ranks", "restarts"),
     [

@@ -75,7 +75,7 @@ class Scheduler(Feature):
     def on_event(self, event: Event) -> None:
         self._wind_down.on_event(event)
         kind, attempt = event["kind"], self.job.attempt
-        if kind == "checkpoint":
+        if kind == "checkpoint" and event["resumable"]:
             self._on_checkpoint(event)
         elif kind == "first_step":
             self._startup = (attempt.first_step_at or event["at"]) - attempt.started

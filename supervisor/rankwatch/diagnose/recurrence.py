@@ -13,7 +13,7 @@ from rankwatch.diagnose.logs.frames import is_users
 from rankwatch.model import Frame, Verdict, frames_from_rows
 from rankwatch.probe import loops
 from rankwatch.watch.dumps import crashed_stack
-from rankwatch.watch.state import AttemptState, Process
+from rankwatch.watch.state import AttemptState, Event, Process
 
 Stack = Sequence[Frame]  # outermost first
 
@@ -59,17 +59,19 @@ def failure_of(attempt: AttemptState, verdict: Verdict) -> Failure:
     if stalled and not any(rank.exception for rank in blamed):
         return Failure(stalled[0])
     if blamed:
-        return _of_process(blamed[0], verdict)
+        exits = [event for event in attempt.events("exit_sample") if event["rank"] in verdict.ranks]
+        gave_up = exits[-1] if exits and (blamed[0].status or 0) > 0 else None
+        return _of_process(blamed[0], blamed[0].exception or gave_up, verdict)
     shared = verdict.details.get("failure", {})
     return Failure(frames_from_rows(shared.get("stack", ())), shared.get("errors", ""))
 
 
-def _of_process(rank: Process, verdict: Verdict) -> Failure:
-    if rank.exception is None:
+def _of_process(rank: Process, raised: Event | None, verdict: Verdict) -> Failure:
+    if raised is None:
         return Failure(crashed_stack(rank.dump) or frames_from_rows(rank.pulse.get("after_save", ())))
-    lines = re.findall(r"^(?:[\w.]+\.)?(\w+(?:Error|Exception|Timeout|error)\b.{0,300})", rank.exception["text"], re.M)
-    errors = "\n".join(lines) if verdict.cause == "user_exception" else verdict.cause
-    return Failure(frames_from_rows(rank.exception["frames"]), errors)
+    lines = re.findall(r"^(?:[\w.]+\.)?(\w+(?:Error|Exception|Timeout|error)\b.{0,300})", raised["text"], re.M)
+    errors = "\n".join(lines) if verdict.cause in ("user_exception", "unknown") else verdict.cause
+    return Failure(frames_from_rows(raised["frames"]), errors)
 
 
 def _comparable(failure: Stack, *others: Stack) -> list[Stack]:

@@ -39,7 +39,7 @@ class _Open(_StandIn):
         writes = watched and mode.strip("rbtU") != ""
         if writes:
             save = hooks.attempt(_before_writing, file, mode)
-        elif watched and not (loads.settled and state.steps):
+        elif watched and state.role != "worker" and not (loads.settled and state.steps):
             hooks.attempt(_before_reading, file)
         yields = writes and "w" in mode and protect.may_hold_copies() and (path := loads.path_of(file))
         synced = yields and hooks.attempt(room.reports_errors_late, path)
@@ -130,7 +130,7 @@ def install() -> None:
 
 
 def _before_reading(file: Any) -> None:
-    if not loads.settled and state.role != "worker":
+    if not loads.settled:
         loads.note_read(file)
     if not state.steps and not state.waiting:
         inputs.note_read(file, loads.path_of(file))
@@ -143,7 +143,7 @@ def _before_writing(file: Any, mode: str) -> saves.Save | None:
 
 def _before_opening_descriptor(file: Any, flags: int = os.O_RDONLY) -> None:
     path = loads.path_of(file) if flags & os.O_ACCMODE != os.O_RDONLY else None
-    if path is not None and flags & os.O_APPEND and not flags & os.O_TRUNC:
+    if path is not None and (flags & os.O_EXCL or (flags & os.O_APPEND and not flags & os.O_TRUNC)):
         outputs.note_write(path)
     elif path is not None and not os.path.isdir(path):  # as it is for a file with no name
         protect.before_overwrite(path, False, "truncated" if flags & os.O_TRUNC else "changed")

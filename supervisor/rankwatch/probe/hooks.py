@@ -19,6 +19,8 @@ def attempt(action: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return action(*args, **kwargs)
     except Exception as error:
+        if sys is None or sys.meta_path is None:  # the interpreter is taking its modules apart
+            return None
         name = getattr(action, "__qualname__", repr(action))
         if name not in _reported:
             _reported.add(name)

@@ -41,7 +41,7 @@ def note_read(file: Any, path: str | None) -> None:
     """A file has been opened for reading before the first step."""
     if file == 0 or path in _STANDARD_INPUT:
         _note_stdin()
-    elif path is not None and state.role != "worker" and not file_log.is_incidental(path):
+    elif path is not None and not file_log.is_incidental(path):
         name = os.path.basename(path)
         if name.endswith(CONFIGURATION) or any(word.endswith(name) for word in sys.argv[1:] if name.endswith(".txt")):
             note(path)
@@ -78,7 +78,7 @@ def _noting_imports(path_stats: Callable[[Any, str], Any]) -> Callable[[Any, str
 
     @dynamo.untraced
     def wrapper(loader: Any, path: str) -> Any:
-        attempt(note_module, loader.name, path)
+        attempt(note_module, getattr(loader, "name", "."), path)
         return path_stats(loader, path)
 
     return wrapper

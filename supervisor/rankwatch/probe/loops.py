@@ -60,6 +60,13 @@ def body_of(file: str, header: int) -> str:
     return first + "".join(line for _, line in rest[:end])
 
 
+def own_stack(frame: FrameType) -> list[list[Any]]:
+    """The rows of a stack, less those that a forked process has from its parent."""
+    from . import stacks
+
+    return stacks.stack_of(frame, with_code=False)[len(stacks.stack_of(_forked_in, with_code=False)) :]
+
+
 def position_of(frame: FrameType | None) -> list[list[Any]]:
     """`[loop, its counter or None]` for each loop of the user's code that is running. Outermost first."""
     position: list[list[Any]] = []

@@ -86,6 +86,8 @@ def before_overwrite(path: str, is_checkpoint: bool, fate: str = "truncated") ->
     if is_checkpoint:
         loads.before_destroying(path)
     earlier = outputs.left_by_earlier_attempt(path)
+    if earlier and not os.access(path, os.W_OK):
+        return  # the write will fail
     kept = _keep(path, in_place=True) if is_checkpoint else None
     if earlier and kept and keep.signature_of(path) != earlier:
         outputs.keep_earlier(path, earlier, "removed", source=kept)
@@ -132,6 +134,7 @@ def _keep(path: str, in_place: bool, needed: int = 0, outside: str | None = None
         return None
     if _known.get(path) == _FAILED or (in_place and not os.access(path, os.W_OK)):
         return None
+    rescue.forget_finished()
     rescue.halt_if_orphaned()
     _rotate(path)
     if os.path.exists(file_log.own_path(_NO_ROOM)) or not keep.has_room(path, needed or signature[0]):

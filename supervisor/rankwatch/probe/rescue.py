@@ -6,7 +6,6 @@ Each saving process lists its current save in the supervisor's private folder, u
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import time
 
@@ -20,20 +19,26 @@ _ORPHANED = "orphaned"
 _LONGEST_SAVE = 1800.0
 _LONGEST_SILENCE = 60.0
 _BETWEEN_FILES = 2.0
+_MOST_ENTRIES = 4096
 
-_listed_at: float | None = None  # of the last entry, while there is a list
+_moment: int | None = None  # the step of the last entry, while there is a list
+_entries = 0
+_open = 0
 _may_begin = True
 
 
 def note(what: str, path: str, copy: str | None = None) -> None:
-    """A file's save is to "begin", has come to its "end", or what it replaces is "kept"."""
-    global _listed_at
-    if what != "end" and not state.steps and time.monotonic() - (_listed_at or math.inf) > _LONGEST_SILENCE:
-        forget()  # in a job without steps, only time tells one save from the next
-    halt_if_orphaned()
-    if _listed_at is not None or what != "end":
-        _listed_at = time.monotonic()
-        file_log.add(what, path, copy, suffix=f"{os.getpid()}.save")
+    """A save is to "begin", has come to its "end" or "failed"; or what it replaces is "kept"."""
+    global _moment, _entries, _open
+    if what in ("begin", "kept"):
+        forget_finished()
+        halt_if_orphaned()
+    _moment, _entries = state.steps or state.beats, _entries + 1
+    _open += {"begin": 1, "kept": 0}.get(what, -1)
+    file_log.add(what, path, copy, suffix=f"{os.getpid()}.save")
+    if what == "end" and (not _moment or _entries > _MOST_ENTRIES):  # these files are not one checkpoint's
+        _moment = -1
+        forget_finished()
 
 
 def halt_if_orphaned() -> None:
@@ -42,10 +47,12 @@ def halt_if_orphaned() -> None:
         time.sleep(_LONGEST_SAVE)
 
 
-def forget() -> None:
-    """Training has gone on, so the save was whole. Its copies are the supervisor's to remove, while there is one."""
-    global _listed_at, _may_begin
-    _listed_at, _may_begin = None, not os.path.exists(os.path.join(state.directory, _ORPHANED))
+def forget_finished() -> None:
+    """Once training has gone on, the save was whole. Its copies are the supervisor's to remove, while there is one."""
+    global _moment, _entries, _may_begin
+    if _moment is None or _open > 0 or _moment >= (state.steps or state.beats):
+        return
+    _moment, _entries, _may_begin = None, 0, not os.path.exists(os.path.join(state.directory, _ORPHANED))
     own = file_log.own_path(f"{os.getpid()}.save")
     for what, _, copy in () if _may_begin else file_log.read(own):
         if what == "kept":
@@ -70,7 +77,7 @@ def wait_for_saves(directory: str, meanwhile: Callable[[], None] = lambda: None)
         pid, rows = int(path.split(".")[-2]), file_log.read(path)
         if not rows or not tree.is_running(pid):
             return False
-        whole = _is_whole(rows)
+        whole = _is_whole(rows) or rows[-1][0] == "failed"
         signs = (len(rows), [] if whole else [keep.signature_of(row[1]) for row in rows[-8:]])
         if activity.get(path, (None, 0.0))[0] != signs:
             activity[path] = (signs, time.monotonic())
@@ -89,9 +96,10 @@ def settle(directory: str) -> None:
             launches.setdefault(os.path.basename(path).partition(".")[0], []).append(file_log.read(path))
     for lists in launches.values():
         whole = all(map(_is_whole, lists))
+        has_begun = any(row[0] == "begin" for rows in lists for row in rows)
         for _, path, copy in (row for rows in lists for row in rows if row[0] == "kept"):
             with contextlib.suppress(OSError):
-                if not whole:
+                if not whole or not (has_begun or os.path.lexists(path)):  # deleted to make way for a save
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     keep.put_back(copy, os.path.realpath(path))
                 keep.discard(copy)
@@ -106,12 +114,12 @@ def _lists(directory: str) -> list[str]:
 
 def _is_whole(rows: list[list[str]]) -> bool:
     kinds = [row[0] for row in rows]
-    return 0 < kinds.count("begin") <= kinds.count("end")
+    return kinds.count("begin") <= kinds.count("end")
 
 
 def _forget_in_child() -> None:
-    global _listed_at
-    _listed_at = None
+    global _moment, _entries, _open
+    _moment, _entries, _open = None, 0, 0
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

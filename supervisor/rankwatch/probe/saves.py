@@ -69,7 +69,7 @@ class Save:
             _saved_at, state.after_step = self.moment, _report_training_on
         if not (framework or opened):
             protect.before_overwrite(path, bool(companion or outer or protect.is_checkpoint_file(path)))
-        if _saved_at is not None:
+        if not companion:
             rescue.note("begin", path)
         if not (companion or outer or background):
             facts.update(_place_of_save())
@@ -89,12 +89,11 @@ class Save:
         if self.thread in _background:
             moment, _, series = _background[self.thread]
             _background[self.thread] = (moment, time.monotonic(), series)
-        if error is None:
-            rescue.note("end", self.path)
         if self.companion:
             self._emit("companion", signature=keep.signature_of(self.path))
             return
         state.saves += 1
+        rescue.note("failed" if error else "end", self.path)
         if error is None:
             _report_earlier_companions(self)
             protect.remember(self.path)
@@ -112,6 +111,8 @@ class Save:
 def _place_of_save() -> dict[str, Any]:
     global _saved_time
     _saved_time = time.monotonic()
+    if not protect.moment():
+        return {}  # no training, and perhaps a file for each sample
     place = trainings.where()
     own = [row for row in place["stack"] if not file_log.is_installed(row[0])]
     headers = (line for row in own for _, line in loops.headers_around(row[0], row[1]))
@@ -185,6 +186,8 @@ def before_open(path: str, mode: str) -> Save | None:
     global _buffered_at
     if any(save.path == path and _is_own_call(save) for save in _active):
         return None
+    if "x" in mode and os.path.lexists(path):
+        return None  # it will fail
     if "w" not in mode and "x" not in mode:
         if "a" in mode:
             outputs.note_write(path)
@@ -307,9 +310,9 @@ def _report_training_on() -> None:
     """The step after a save shows that the save was whole. The next pulse could be too late to say so."""
     global _saved_at
     end_closed_files()
+    rescue.forget_finished()
     if _saved_at is not None and protect.moment() > _saved_at:
         _saved_at = state.after_step = None
-        rescue.forget()
         place = {} if _in_background() else trainings.where()
         link.emit("save_sample", op="stepped", moment=protect.moment(), steps=state.steps, **place)
 

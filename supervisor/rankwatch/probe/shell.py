@@ -45,8 +45,9 @@ def _before_popen(process: Any, args: Any = "", *others: Any, cwd: Any = None, *
 def _before_running(command: Any, cwd: Any) -> None:
     words = [str(word) for word in command] if isinstance(command, (list, tuple)) else ["sh", "-c", str(command)]
     in_shell = words[1:2] == ["-c"] and words[0].endswith("sh")
-    for simple in _simple_commands("".join(words[2:3])) if in_shell else [words]:
-        _before_command(simple[:_MOST_WORDS], os.path.abspath(str(cwd or ".")), in_shell)
+    commands = _simple_commands("".join(words[2:3])) if in_shell else [words]
+    for simple in commands:
+        _before_command(simple[:_MOST_WORDS], os.path.abspath(str(cwd or ".")), in_shell, is_sure=len(commands) == 1)
 
 
 def _simple_commands(line: str) -> list[list[str]]:
@@ -61,7 +62,8 @@ def _simple_commands(line: str) -> list[list[str]]:
         return []
 
 
-def _before_command(words: list[str], cwd: str, in_shell: bool) -> None:
+def _before_command(words: list[str], cwd: str, in_shell: bool, is_sure: bool) -> None:
+    """Unless the command `is_sure` to run, no file is moved out of its way."""
     import glob
 
     paths = [os.path.normpath(os.path.join(cwd, word)) for word in words[1:] if word and not word.startswith("-")]
@@ -77,5 +79,6 @@ def _before_command(words: list[str], cwd: str, in_shell: bool) -> None:
         target = os.path.join(paths[1], os.path.basename(paths[0])) if os.path.isdir(paths[1]) else paths[1]
         if program == "mv":
             protect.before_removal(target)
-        elif target != paths[0] and all(map(_PLAIN_COPY.fullmatch, options)):
-            protect.before_overwrite(target, False)
+        elif target != paths[0]:
+            overwrites = is_sure and all(map(_PLAIN_COPY.fullmatch, options))
+            protect.before_overwrite(target, False, "truncated" if overwrites else "changed")

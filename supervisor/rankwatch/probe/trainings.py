@@ -24,14 +24,40 @@ _current = 0
 _latest = 0
 _began_at = 0  # the step at which the latest did
 _of_optimizer: dict[int, int] = {}  # by id
-_parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # of every model so far, by id
-_of_parameter: dict[int, int] = {}
+# By id: each parameter's optimizer and its version at that time. A weak reference to a tensor breaks `swap_tensors`.
+_parameters: dict[int, tuple[int, weakref.ref[Any], int]] = {}
 _saved: tuple[list[int], int, int] | None = None  # the last checkpoint's counters, and the optimizers and steps by then
 _checked = False
 
 
 def install() -> None:
     hooks.when_imported("torch.optim.optimizer", _watch_optimizers)
+    hooks.wrap(sys, "exit", _reporting_exit)
+
+
+def _reporting_exit(leave: Callable[..., None]) -> Callable[..., None]:
+    """Where a script gives up, or where the error struck that it gives up over, decides whether it is run again."""
+    attempt, hide = hooks.attempt, hooks.hide_own_frame
+
+    def report() -> None:
+        import traceback
+
+        rows, error = loops.own_stack(sys._getframe()), sys.exc_info()[1]
+        inner = stacks.rows(traceback.walk_tb(error.__traceback__), with_code=False) if error else []
+        handler = next((depth for depth, row in enumerate(rows) if inner and row[::2] == inner[0][::2]), len(rows))
+        text = traceback.format_exception_only(type(error), error)[-1][:500] if error else ""
+        link.emit("exit_sample", frames=rows[:handler] + inner, text=text)
+
+    def wrapper(*status: Any) -> None:
+        if status and isinstance(status[0], (int, str)) and status[0] and state.role == "rank":
+            attempt(report)
+        try:
+            leave(*status)
+        except BaseException as error:
+            hide(error)
+            raise
+
+    return wrapper
 
 
 def _watch_optimizers(module: ModuleType) -> None:
@@ -52,19 +78,27 @@ def _watch_optimizers(module: ModuleType) -> None:
 def _on_optimizer(optimizer: Any) -> None:
     global _latest, _began_at
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]][:_MOST_PARAMETERS]
-    known = [_of_parameter[id(parameter)] for parameter in parameters if id(parameter) in _parameters]
+    known = [training for parameter in parameters if (training := _training_of(parameter)) is not None]
     if not known and state.steps > _began_at:
         _latest, _began_at = _latest + 1, state.steps
-    training = min(known, default=_latest)
-    for table, keys in ((_of_parameter, map(id, parameters)), (_of_optimizer, [id(optimizer)])):
-        table.update(dict.fromkeys(keys, training))
-    for stale in _of_parameter.keys() - {*_parameters, *map(id, parameters)} if state.steps else ():
-        del _of_parameter[stale]
-    _parameters.update({id(parameter): parameter for parameter in parameters})
+    _of_optimizer[id(optimizer)] = min(known, default=_latest)
+    for parameter in parameters:
+        _parameters.pop(id(parameter), None)
+        _parameters[id(parameter)] = (id(optimizer), weakref.ref(optimizer), parameter._version)
+    while len(_parameters) > 4 * _MOST_PARAMETERS:
+        del _parameters[next(iter(_parameters))]
     state.optimizers += 1
     if state.optimizers == 1:
         link.emit("optimizer_sample")
     state.on_step = _on_step
+
+
+def _training_of(parameter: Any) -> int | None:
+    """A new tensor may have a dead one's id, but not the changes that training has made to that."""
+    if id(parameter) not in _parameters:
+        return None
+    key, optimizer, version = _parameters[id(parameter)]
+    return _of_optimizer[key] if optimizer() is not None or parameter._version > version else None
 
 
 def _on_step(optimizer: Any) -> None:
@@ -73,8 +107,7 @@ def _on_step(optimizer: Any) -> None:
     training = _of_optimizer.get(id(optimizer), _current)
     if state.steps == 1 or training != _current:
         if training < _current:  # the earlier one goes on, so what came between was its helper: a probe, a critic
-            for table in (_of_optimizer, _of_parameter):
-                table.update({key: training for key, number in table.items() if number > training})
+            _of_optimizer.update({key: training for key, number in _of_optimizer.items() if number > training})
         _current = training
         place = where()
         state.training_functions.update((row[0], row[2]) for row in place["stack"])
@@ -98,8 +131,7 @@ def note_saved(saved: dict[Any, Any]) -> None:
         and state.optimizers > _saved[1]
     ):
         _current = _latest = _latest + 1
-        for table in (_of_optimizer, _of_parameter):
-            table.update(dict.fromkeys(table, _current))
+        _of_optimizer.update(dict.fromkeys(_of_optimizer, _current))
     _saved = (counters, state.optimizers, state.steps)
     labels = [key for key in list(saved)[:_MOST_KEYS] if isinstance(key, str) and key.startswith(_LABELS)]
     if labels or _latest:
@@ -112,7 +144,7 @@ def where() -> dict[str, Any]:
     The position is rank 0's alone, since each rank's loops may count in their own way.
     """
     frame = sys._getframe()
-    place: dict[str, Any] = {"stack": stacks.stack_of(frame, with_code=False)}
+    place: dict[str, Any] = {"stack": loops.own_stack(frame)}
     if not state.rank:
         place["position"] = {"loops": loops.position_of(frame), "loader": [state.plain_loader_length, state.batches]}
     return place

@@ -25,6 +25,7 @@ from rankwatch.report.terminal import render_finding
 from rankwatch.text import size, some_of
 from rankwatch.watch.state import Event
 
+_CLOCK_SKEW = 60.0
 _MOST_UNSEEN = 1000
 _MOST_SAVE_STEPS = 100_000
 _MOST_SOURCES_REMEMBERED = 200
@@ -47,8 +48,8 @@ class Files(Feature):
         self._of_furthest: dict[str, str] = {}  # by path: the copies of what the attempt that came furthest left
         self._save_steps: set[int] = set()
         self._unseen: list[str] = []
+        self._since = 0.0
         self._is_behind = False  # the last attempt failed before it came as far as an earlier one
-        self._has_news = False
 
     def on_event(self, event: Event) -> None:
         if event["kind"] == "preserved_sample":
@@ -66,7 +67,7 @@ class Files(Feature):
         return self.log.changed(with_settings=self._has_first_rank)
 
     def written(self) -> list[str]:
-        files = [path for path in self.log.written.values() if (keep.signature_of(path) or [0])[0]]
+        files = [path for path in self.log.written.values() if _is_written_since(path, self._since)]
         return [*files, *self._unseen, *sorted(self.log.crowded)]
 
     @property
@@ -83,16 +84,16 @@ class Files(Feature):
             self._say_what_changed(plan)
             return
         self._read_log()
-        self._is_behind = resume.reached < self._memory["furthest"] or not attempt.steps
+        furthest, remedy = self._memory["furthest"], CAUSES.get(verdict.cause)
+        is_behind = resume.reached < furthest or (furthest > 0 and not attempt.steps)
         self._settle_copies()
-        if not self._is_behind:
+        if not is_behind:
             self._memory["furthest"], self._of_furthest = resume.reached, {}
-        self._is_behind &= verdict.cause != "terminated"
-        if CAUSES.get(verdict.cause) is Remedy.NONE and not plan.planned:
+        self._is_behind = is_behind and verdict.cause != "terminated" and remedy is not Remedy.REQUEUE
+        if remedy is Remedy.NONE and not plan.planned:
             return
-        self._unseen = (
-            self.log.unseen(resume.folders_in_use(), resume.since + CLOCK_SLACK) if self._has_first_rank else []
-        )
+        self._since = resume.since + CLOCK_SLACK
+        self._unseen = self.log.unseen(resume.folders_in_use(), self._since) if self._has_first_rank else []
         if resume.chosen is None or resume.chosen.inherited:
             self._refuse_to_start_over(plan)
 
@@ -216,6 +217,12 @@ class Files(Feature):
         return some_of(
             [shown(folder) for folder in (folders if len(folders) < 3 else {*map(os.path.dirname, folders)})]
         )
+
+
+def _is_written_since(path: str, since: float) -> bool:
+    """Data that is mapped into memory is often opened for writing, and never changed."""
+    length, written, _ = keep.signature_of(path) or (0, 0, 0)
+    return length > 0 and written / 1e9 >= since - _CLOCK_SKEW
 
 
 def _is_contained(copy: str, path: str) -> bool:

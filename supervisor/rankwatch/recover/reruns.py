@@ -98,24 +98,24 @@ class Reruns(Feature):
 
     def _sure_to_come_back(self, verdict: Verdict, failure: Failure, resume: Resume) -> str | None:
         attempt, chosen = self.job.attempt, resume.chosen
-        exited = verdict.cause == "unknown" and any((rank.status or 0) > 0 for rank in attempt.ranks.values())
-        if verdict.cause not in ("user_exception", "rank_exited_early") and not exited:
-            return None
-        beats = any(rank.pulse.get("progress", {}).get("beats") for rank in attempt.ranks.values())
-        if not attempt.steps and not beats:
+        ranks = attempt.ranks.values()
+        gave_up = verdict.cause == "unknown" and any((rank.status or 0) > 0 for rank in ranks)
+        is_the_scripts = gave_up or verdict.cause in ("user_exception", "rank_exited_early")
+        if not attempt.steps and not any(rank.pulse.get("progress", {}).get("beats") for rank in ranks):
             at_first_start = attempt.plan.checkpoint is None and not self._memory.get("trained")
-            world = max((rank.world_size or 1 for rank in attempt.ranks.values()), default=1)
+            world = max((rank.world_size or 1 for rank in ranks), default=1)
             everywhere = attempt.ranks.keys() <= set(verdict.ranks) and len(verdict.ranks) >= min(world, 2)
-            if at_first_start and (failure.is_mistake or (everywhere and not failure.may_pass)):
+            if is_the_scripts and at_first_start and (failure.is_mistake or (everywhere and not failure.may_pass)):
                 return "it failed before its first step, in a way that another start would not change"
             return None
         if attempt.has_other_nodes and 0 not in attempt.ranks:
             return None  # rank 0's node knows which checkpoints there are
         is_certain = failure.is_mistake or verdict.cause == "rank_exited_early"
-        if is_after_training(failure.stack, resume.step_stack):
-            is_at_end = chosen is not None and not chosen.closed
-            if is_certain or chosen is None or not (failure.may_pass or is_at_end):
-                return "the training had ended, and would be done again only to reach the same failure"
+        crashed_on_leaving = verdict.cause in ("aborted", "segfault") and all(rank.exiting for rank in ranks)
+        if crashed_on_leaving or is_after_training(failure.stack, resume.step_stack):
+            is_cheap = chosen is not None and (not chosen.closed or failure.may_pass or not is_the_scripts)
+            if is_certain or not is_cheap:
+                return "the training had ended, and would have to be done again"
         elif is_certain and chosen is None:
             return "the same failure would come back after training from the beginning again"
         return None

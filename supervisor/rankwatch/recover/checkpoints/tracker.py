@@ -15,7 +15,7 @@ from rankwatch.model import Json
 from rankwatch.probe import keep
 from rankwatch.recover.checkpoints.catalog import Catalog
 from rankwatch.recover.checkpoints.ledger import Burst, Ledger
-from rankwatch.recover.checkpoints.record import Checkpoint
+from rankwatch.recover.checkpoints.record import Checkpoint, Grade
 from rankwatch.watch.state import Event
 
 _LOOK_INTERVAL = 0.5
@@ -168,6 +168,7 @@ class Tracker:
             return
         self._announced.append(burst.name)
         facts = {"path": best.path, "steps": best.steps, "global_step": best.step, "full": best.full}
+        facts["resumable"] = best.grade != Grade.WEIGHTS or bool(self._job.settings.resume_arg)
         # The check can come seconds after the save.
         facts["saved_t"] = time.time() - (time.monotonic() - burst.touched_at)
         self._job.emit("checkpoint", **facts, **({} if self._may_journal(burst.began_at) else {"unrecorded": True}))
