@@ -72,3 +72,17 @@ def test_a_warm_restart_gives_the_same_weights(tmp_path, old):
         job.assert_nothing_left()
     assert starts(tmp_path)[1]["pid"] in spare["pids"]
     assert weights(tmp_path) == undisturbed_weights(tmp_path, old)
+
+
+def test_two_nodes_that_share_no_folder_get_a_key_and_recover(tmp_path, old):
+    meeting = ("--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}")
+    variables = {**old["env"], "RANKWATCH_STORE_PORT": free_port()}
+
+    def start(index):
+        words = (*meeting, f"--node_rank={index}", TRAIN, "--fault=raise:1:8")
+        env = {**variables, "HOME": tmp_path / f"home{index}"}
+        return Run(tmp_path, *words, name=f"node{index}", env=env, program=old["program"])
+
+    with start(0) as first, start(1) as second:
+        assert (first.wait(), second.wait()) == (0, 0)
+    assert first.verdicts == [("user_exception", [1]), ("none", [])]
