@@ -24,6 +24,7 @@ class Member:
         self._node_timeout = node_timeout
         self.session = ""
         self._pulse_at = 0.0
+        self._pulses_behind = 0  # one may just have overtaken a post
         self._latest: dict[str, int] = {}
         self._number = 0
         self._answer: Json = {}
@@ -67,7 +68,7 @@ class Member:
             return False
         self.topics[topic] = message
         if topic == "pulse":
-            self._pulse_at = now
+            self._pulse_at, self._pulses_behind = now, self._pulses_behind + self.admitted
             if message.get("repeat"):
                 self.repeat()
         # Or whoever deletes one result from the store could keep this member waiting for it for ever.
@@ -75,7 +76,7 @@ class Member:
         if not self.admitted:
             self.heard_at = now
         elif all(self.topics.get(vital, {}).get("number", 0) >= number for vital, number in posted):
-            self.heard_at = max(self.heard_at, self._pulse_at)
+            self.heard_at, self._pulses_behind = max(self.heard_at, self._pulse_at), 0
         if topic == "roster" and not self.admitted and self.id in message["members"]:
             self.admitted = True
             self.state["round"] = first_round = message["members"][self.id][1]
@@ -105,6 +106,6 @@ class Member:
             if letter["kind"] in VITAL_LETTERS:
                 self._latest[letter["kind"]] = self._number
             letter.update(session=self.session, member=self.id, number=self._number, latest=sum(self._latest.values()))
-            if self._pulse_at - self.heard_at > 1.5 * beat_interval(self._node_timeout):
+            if self._pulses_behind > 1:
                 letter["repeat"] = True
         return letters
