@@ -14,7 +14,8 @@ max_restarts: 3
 rerun_script: false
 # Keep the next attempt started and waiting. auto: only with memory to spare.
 warm_restart: auto
-# How long the job has to end after Ctrl-C, SIGTERM or SIGHUP before it is killed. A save may take longer.
+# How long a rank has to end after a stop signal, or after SIGTERM for another rank's failure, before it is killed.
+# A save may take longer, and a longer --shutdown-timeout holds.
 stop_grace: 30
 
 ## Stalls

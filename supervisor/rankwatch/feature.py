@@ -27,6 +27,7 @@ class Job(Protocol):
     run_dir: Path
     probe_dir: Path  # private, on this node, and gone with the supervisor: `probe.state.directory`
     stop_signal: int | None  # once someone has asked the job to stop
+    end_by: float  # on the monotonic clock: when no more time can be left for the ranks' clean-up
     memory: Json  # kept across attempts and requeues: JSON only, under a key of the feature's own
 
     @property
@@ -75,7 +76,10 @@ class Job(Protocol):
 
 
 class Feature:
-    """Each hook runs on the attempt loop's thread and must not block. One that raises turns its feature off."""
+    """Each hook runs on the attempt loop's thread and must not block.
+
+    One that raises turns its feature off, which then gets only `finished` and `close`.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -26,10 +27,12 @@ OF_A_NODE = (
     *GUARDS[1:],
     "rankwatch.launch.spares:Spares",
 )
+TEAM = "rankwatch.cluster.team:Team"
 SCHEDULER = "rankwatch.cluster.scheduler:Scheduler"
-OF_A_CLUSTER = ("rankwatch.cluster.slurm_checks:AllocationCheck", "rankwatch.cluster.team:Team", SCHEDULER)
+OF_A_CLUSTER = ("rankwatch.cluster.slurm_checks:AllocationCheck", TEAM, SCHEDULER)
 REPORTERS = ("rankwatch.report.live:LiveStatus", "rankwatch.report.notify:Notifier")
 _ORDER = (*OF_A_NODE, *OF_A_CLUSTER, *REPORTERS)
+_CLEAN_UP = ("finished", "close")
 
 
 class Features:
@@ -37,6 +40,7 @@ class Features:
         self._job = job
         self._tried: set[str] = set()
         self._active: dict[str, Feature] = {}
+        self._off: dict[str, Feature] = {}  # which still get their clean-up
 
     def load(self, *names: str) -> None:
         for name in names:
@@ -53,11 +57,32 @@ class Features:
     def is_on(self, name: str) -> bool:
         return name in self._active
 
+    def has_failed(self, name: str) -> bool:
+        return name in self._tried and name not in self._active
+
+    def turn_off(self) -> None:
+        for name in list(self._active):
+            self._turn_off(name)
+
+    def _turn_off(self, name: str) -> None:
+        feature = self._active.pop(name, None)
+        # A guard would miss what is still to be written, and in the end put older files back over it.
+        if feature is not None and not (name in GUARDS and self._job.attempt.live_ranks):
+            self._off[name] = feature
+
     def get(self, kind: type[F]) -> F | None:
         return next((feature for feature in self._active.values() if isinstance(feature, kind)), None)
 
     def call(self, hook: str, *args: Any) -> list[Any]:
-        return [self._call_one(name, hook, *args) for name in list(self._active)]
+        if hook not in _CLEAN_UP:
+            return [self._call_one(name, hook, *args) for name in list(self._active)]
+        for name in _ORDER:
+            if name in self._off:
+                with contextlib.suppress(Exception):  # its fault has been reported
+                    getattr(self._off[name], hook)(*args)
+            else:
+                self._call_one(name, hook, *args)
+        return []
 
     def pass_through(self, hook: str, verdict: Verdict) -> Verdict:
         for name in list(self._active):
@@ -68,7 +93,7 @@ class Features:
         try:
             return getattr(self._active[name], hook)(*args) if name in self._active else None
         except Exception as error:
-            self._active.pop(name, None)
+            self._turn_off(name)
             self._report_fault(name.partition(":")[2], error)
             return None
 

@@ -13,9 +13,10 @@ from rankwatch import features
 from rankwatch.cluster import placement
 from rankwatch.diagnose import failures
 from rankwatch.launch import shutdown
+from rankwatch.launch.clean_up import SURVIVOR_GRACE
 from rankwatch.model import Attempt, Verdict
 from rankwatch.recover import policy
-from rankwatch.recover.plan import Plan
+from rankwatch.recover.memories import remembered_plan
 from rankwatch.recover.timing import RecoveryClock, useful_seconds
 from rankwatch.report.terminal import render_attempt
 from rankwatch.stage import Stage
@@ -48,6 +49,7 @@ class Result:
     text: str = ""  # the verdict as it was printed
     output_seen: int = 0  # how much the job had printed by then
     requeued: bool = False
+    handled: bool = False  # the script above the command deals with its failure
 
 
 class AttemptLoop:
@@ -56,7 +58,7 @@ class AttemptLoop:
         self.result = Result(Verdict("none"), 0)
         self.phase = Phase.PREPARE
         self._outermost = outermost
-        self._plan = Plan(**stage.memory.get("plan", {}))
+        self._plan = remembered_plan(stage.memory)
         self._verdict = Verdict("none")
         self._clock = RecoveryClock()
         self._restartable = stage.command.kind != "script" or stage.settings.rerun_script
@@ -67,21 +69,31 @@ class AttemptLoop:
             self.phase = getattr(self, f"_{self.phase.value}")()
             if self.stage.watched:
                 self.stage.record("phase", phase=self.phase.value)
+        if not self._outermost and self.result.verdict.cause != "none":
+            from rankwatch.launch.handling import is_handled
+
+            self.result.handled = is_handled(
+                self.stage.holder.pid, self.stage.run.keeper.pid, self.stage.command.script
+            )
 
     def _prepare(self) -> Phase:
         stage = self.stage
-        if not self._watched_from_start():
+        if not self._watched_from_start() and not stage.run.memories.lost:
             return Phase.START
         if placement.is_in_cluster(stage.command):
             stage.features.load(*features.OF_A_CLUSTER)
-        if stage.memory.get("unfinished"):  # requeued: go on from where the last allocation stopped
+        if stage.run.memories.lost:
+            self._plan.stop(stage.run.memories.lost)
+        elif stage.continues:
             stage.features.load(*features.OF_A_NODE)
             self._verdict = Verdict(stage.memory["unfinished"])
             stage.features.call("prepare", self._verdict, self._plan)
+            self._stop_if_unguarded()
         stage.features.call("before_first_start", self._plan)
         if self._verdict.cause != "none" and self._plan.action == "restart":
             self._carry_out()
-            stage.say("\n".join([self._describe("continuing"), *self._plan.notes]))
+            if self._plan.action == "restart":
+                stage.say("\n".join([self._describe("continuing"), *self._plan.notes]))
         if self._plan.action == "restart" and stage.stop_signal is None:
             return Phase.START
         if stage.stop_signal is not None:
@@ -89,7 +101,7 @@ class AttemptLoop:
         else:
             verdict = stage.ordered_end[0] if stage.ordered_end else Verdict("unknown", summary=self._plan.reason)
         text = render_attempt(Attempt(verdict, reason=f"not starting: {self._plan.reason}"), numbered=False)
-        self.result = Result(verdict, 1, text, -1)
+        self.result = Result(verdict, -stage.stop_signal if stage.stop_signal else 1, text, -1)
         stage.watched = True
         return Phase.DONE
 
@@ -97,7 +109,7 @@ class AttemptLoop:
         stage = self.stage
         if stage.watched or stage.command.kind == "launcher" or (self._outermost and self._restartable):
             return True
-        return bool(stage.memory.get("unfinished")) and self._restartable
+        return stage.continues and self._restartable
 
     def _start(self) -> Phase:
         self._clock.mark("prepare")
@@ -162,7 +174,7 @@ class AttemptLoop:
         if stage.holder_gone:  # the script, or someone, has killed this command
             stage.stop_now = True
         shutdown.end_on_request(stage)
-        if stage.holder_gone:
+        if stage.holder_gone or not stage.watched:
             shutdown.kill_everything(stage)
         if stage.stop_signal is None:
             return Verdict("killed", summary="The command was ended by SIGKILL.", confidence="medium")
@@ -180,19 +192,15 @@ class AttemptLoop:
         if faults and not ordered and faults[0].process.exception is not None:
             stage.handle_until(lambda: not attempt.live_ranks, _TWIN_GRACE)
             if failures.is_echo(faults[0], signatures):  # the culprit may still be unwinding
-                stage.handle_until(
-                    lambda: not attempt.live_ranks or failures.culprit_is_known(attempt), shutdown.SURVIVOR_GRACE
-                )
-        shutdown.end_ranks(
-            stage, ordered[0].details.get("blocked", ()) if ordered else (), lambda: failures.victims(attempt)
-        )
+                stage.handle_until(lambda: not attempt.live_ranks or failures.culprit_is_known(attempt), SURVIVOR_GRACE)
+        shutdown.end_ranks(stage, ordered[0] if ordered else None)
         self._clock.mark("stop")
         if ordered:
             return ordered[0]
         if stage.stop_signal is not None and stage.stop_at - attempt.fault_at < _SAME_BLOW:
             return failures.stopped_by(stage.stop_signal)  # sent to every process, it reached the ranks first
         if not failures.culprit_is_known(attempt) or stage.command.option("tee"):
-            stage.handle_until(lambda: attempt.status is not None, shutdown.SURVIVOR_GRACE)
+            stage.handle_until(lambda: attempt.status is not None, SURVIVOR_GRACE)
         stage.handle_until(lambda: stage.run.output.drained, _OUTPUT_GRACE)
         from_output = None if stage.shares_output else stage.output_log.verdict()
         verdict, findings = failures.judge_attempt(attempt, from_output, signatures)
@@ -211,8 +219,7 @@ class AttemptLoop:
         elif stage.command.kind == "python" and not stage.saw_ranks and not attempt.events("loader"):
             plan.stop("it failed before any rank started")
         stage.features.call("prepare", self._verdict, plan)
-        if not all(map(stage.features.is_on, features.GUARDS)):
-            plan.stop("its files were not being watched, and a fresh start could overwrite them")
+        self._stop_if_unguarded()
         record = policy.decide(
             self._verdict,
             plan,
@@ -230,6 +237,19 @@ class AttemptLoop:
             self._carry_out()
         return Phase.RECOVER if plan.action == "restart" else Phase.FINISH
 
+    def _stop_if_unguarded(self) -> None:
+        """No attempt starts without the features that keep it from doing harm. They may fail in any hook."""
+        stage, plan = self.stage, self._plan
+        if plan.action != "restart":
+            return
+        if not all(map(stage.features.is_on, features.GUARDS)):
+            plan.stop("its files were not being watched, and a fresh start could overwrite them")
+        elif stage.features.has_failed(features.TEAM):
+            from rankwatch.cluster.membership import membership_of
+
+            if membership_of(stage.command, stage.settings) is not None:
+                plan.stop("this node cannot agree with the others, and alone it could resume from another checkpoint")
+
     def _clear_the_way(self) -> None:
         left = shutdown.kill_everything(self.stage)
         if left:
@@ -238,6 +258,7 @@ class AttemptLoop:
     def _carry_out(self) -> None:
         stage, plan = self.stage, self._plan
         stage.features.call("carry_out", plan)
+        self._stop_if_unguarded()
         scripts = [rank.script for rank in stage.attempt.ranks.values()] or stage.memory.get("scripts", [])
         stage.memory["scripts"] = scripts[:1]
         if plan.arguments and scripts and stage.command.kind in ("script", "tasks"):
@@ -251,7 +272,9 @@ class AttemptLoop:
         if not stage.handle_until(lambda: stage.stop_signal or stage.holder_gone or stage.ended_by_script, plan.delay):
             return Phase.START
         verdict = failures.stopped_by(stage.stop_signal) if stage.stop_signal else self._verdict
-        self.result = Result(verdict, 1, render_attempt(Attempt(verdict), numbered=False), -1)
+        # After Ctrl-C a shell goes on, unless its command has died of it.
+        status = -stage.stop_signal if stage.stop_signal else 1
+        self.result = Result(verdict, status, render_attempt(Attempt(verdict), numbered=False), -1)
         return Phase.DONE
 
     def _finish(self) -> Phase:
@@ -333,18 +356,3 @@ class AttemptLoop:
         needs_reason = self.result.verdict.cause not in ("none", "terminated")
         self.result.text = self._close_attempt(f"no restart: {reason}" if needs_reason else "")
         self.result.output_seen = -1
-
-    def step_aside(self, error: Exception) -> None:
-        """After a fault in this loop itself: let the job run to its end, unwatched."""
-        import traceback
-
-        stage, attempt = self.stage, self.stage.attempt
-        stage.record("feature_error", feature="attempt loop", traceback=traceback.format_exc())
-        stage.say(f"supervision failed, so the job goes on without restarts: {error!r}")
-        stage.features, stage.holds_launcher = features.Features(stage), False
-        if stage.launch:
-            self._let_run()
-        status = 1 if attempt.status is None else attempt.status
-        verdict = Verdict("unknown", summary=f"The command exited with status {status}.") if status else Verdict("none")
-        self.result = Result(verdict, status, verdict.summary, -1)
-        self.phase = Phase.DONE

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rankwatch.cluster.placement import shared_folder
 from rankwatch.diagnose.failures import stopped_by
 from rankwatch.loop import AttemptLoop, Result
-from rankwatch.model import Finding, Verdict
+from rankwatch.model import Finding, Json, Verdict
 from rankwatch.report.run_folder import is_run_folder
 from rankwatch.report.terminal import render_success
 
@@ -43,18 +43,32 @@ def conclude(run: Run, root: AttemptLoop, ended: list[AttemptLoop], stop_signal:
     return status
 
 
+def unsupervised_end(status: int, stop_signal: int | None) -> Json:
+    """The last event of a run whose supervision has failed."""
+    outcome, verdict = "succeeded", Verdict("none", summary="The job finished.")
+    if stop_signal is not None:
+        outcome, verdict = "stopped", stopped_by(stop_signal)
+    elif status:
+        outcome, verdict = "failed", Verdict("unknown", [], f"The command exited with status {status}.", "low")
+    return {"kind": "run_ended", "t": time.time(), "outcome": outcome, "status": status, "verdict": verdict.to_json()}
+
+
 def _deciding_stage(run: Run, root: AttemptLoop, ended: list[AttemptLoop]) -> AttemptLoop:
-    """The ranks decide: a script's `| tee` may hide their failure."""
+    """The ranks decide: a script's `| tee` may hide their failure. One that handles it has the last word."""
     stopped = root.stage.stop_signal is not None
     inner = [loop for loop in ended if loop is not root and (stopped or not loop.stage.ended_by_script)]
     # A script's own retry of the very same command has the last word.
     latest = {tuple(loop.stage.command.argv): loop for loop in inner if loop.stage.watched}
     failed = [loop for loop in latest.values() if loop.result.verdict.cause != "none"]
-    if failed:
-        return failed[0]
+    unnoticed = [loop for loop in failed if stopped or not loop.result.handled]
+    if unnoticed:
+        return unnoticed[0]
+    if failed and root.result.status:
+        return failed[-1]
     # A Python command that never became a rank may have been meant to fail, as in `python -c 'import x' || ...`.
     last = inner[-1] if inner else None
-    if last is not None and last.result.verdict.cause not in ("none", "unknown"):
+    is_dealt_with = last is not None and last.result.handled and not root.result.status
+    if last is not None and last.result.verdict.cause not in ("none", "unknown") and not is_dealt_with:
         is_program = last.stage.command.script != "-c"
         if (is_program and not run.saw_ranks) or root.result.status == last.result.status:
             return last

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import resource
 import signal
@@ -11,8 +12,9 @@ import time
 from dataclasses import replace
 from typing import Callable
 
-from rankwatch import __version__
+from rankwatch import __version__, fallback
 from rankwatch.cluster.placement import complete, place
+from rankwatch.errors import RankwatchError
 from rankwatch.launch import signals
 from rankwatch.launch.background import Background
 from rankwatch.launch.command import Command, recognise
@@ -20,18 +22,32 @@ from rankwatch.launch.keeper import make_private_folder, start_keeper
 from rankwatch.launch.output import Output
 from rankwatch.loop import AttemptLoop, Phase
 from rankwatch.model import SCHEMA
-from rankwatch.outcome import conclude
-from rankwatch.probe import commands, state, tree
+from rankwatch.outcome import conclude, unsupervised_end
+from rankwatch.probe import commands, leftovers, state, tree
 from rankwatch.recover.memories import Memories
 from rankwatch.redaction import Redactor
 from rankwatch.report.recorder import Recorder
 from rankwatch.settings import Settings
-from rankwatch.stage import Stage
+from rankwatch.stage import Abandoned, Stage
 from rankwatch.watch.hub import Connection, Hub
 from rankwatch.watch.state import Event
 
 _UNMENTIONED_WAIT = 2.5
 _RECORDER_GRACE = 10.0
+_CLOSING_WHEN_STOPPED = 20.0  # for a notification or a requeue
+
+
+def supervise(command: Command, settings: Settings) -> int:
+    """Run the command to its end, restarts included. Returns the exit status."""
+    try:
+        run = Run(command, settings)
+    except RankwatchError:
+        raise
+    except Exception as error:
+        if command.env.get("SLURM_RESTART_COUNT", "0") != "0":
+            raise RankwatchError(f"supervision could not start, and the job would begin at step 0: {error}") from None
+        fallback.run_bare(complete(command), error)
+    return run.supervise()
 
 
 class Run:
@@ -52,40 +68,93 @@ class Run:
         self._unclosed: list[Stage] = []
         self._lock = threading.Lock()
         self._stages_begun = 0
-        self._stop_signal: int | None = None
-        self._signals_to_stop = 0
+        self._takes_stages = True
+        self._threads: dict[Stage, threading.Thread] = {}  # of the stages that have only their clean-up left to do
+        self._failure: Exception | None = None
+        self._is_over = threading.Event()
+        self._watchdog = fallback.Watchdog(self)
+        self.stop_signal: int | None = None
+        self.stop_at = math.inf
+        self.stop_was_delivered = self.stops_at_once = False
+        self._set_up()
 
-    def supervise(self) -> int:
-        """Run the command to its end, restarts included. Returns the exit status."""
+    def _set_up(self) -> None:
+        signals.hold_signals()
         self.private_folder = make_private_folder()
-        self._keeper, keeper_socket = start_keeper(self.output, self.private_folder)
+        keeper, keeper_socket = start_keeper(self.output, self.private_folder)
         _raise_file_limit()
         self.hub = Hub(self.private_folder, self._introduce)
+        self.keeper = self.hub.add(keeper_socket, keeper)
         self._witness = signals.Witness()
-        signal_pipe = signals.catch_signals()
-        self.hub.watch(signal_pipe, lambda: self._on_signals(os.read(signal_pipe, 256)))
         woken, self._wake = os.pipe()
         self.hub.watch(woken, lambda: os.read(woken, 256))
+        self._root = self._new_loop(self._command, self.keeper)
+        self.signal_pipe = signals.catch_signals()
+        self.hub.watch(self.signal_pipe, self._on_signals)
+
+    def supervise(self) -> int:
+        try:
+            status = self._supervise()
+        except Exception as error:
+            status = self._step_aside(error)
+        signals.ignore_signals()
+        self.keeper.send("finish", status=0)
+        self._witness.close()
+        tree.send(self.keeper.pid, signal.SIGCONT)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self.keeper.pid, 0)
+        return status
+
+    def _supervise(self) -> int:
+        root = self._root
         self.output.start()
         self._record_start()
-        keeper = self.hub.add(keeper_socket, self._keeper)
-        root = self._begin_stage(self._command, keeper)
+        self._start_thread(root)
         self.recorder.start()
 
         self._serve_until(lambda: root in self._ended)
         self._wait_for_background(root)
+        self._leave_the_rest(self._serve_until)
         self._serve_until(lambda: not self._loops, _RECORDER_GRACE)
-        self._serve_until(lambda: self.output.drained or (self._signals_to_stop > 0 and self.output.blocked))
-        status = conclude(self, root, self._ended, self._stop_signal)
-        self.close_ended_stages()
+        self._drain_output(self._serve_until)
+        statuses: list[int] = []
+        self._attend(
+            lambda: statuses.append(conclude(self, root, self._ended, self.stop_signal)),
+            fallback.patience(self.settings),
+        )
+        if not statuses:
+            raise fallback.SupervisionError("the run's outcome could not be recorded")
+        self._attend(self.close_ended_stages, math.inf)
         self._serve_until(lambda: self.recorder.idle, _RECORDER_GRACE)
-        self._serve_until(lambda: self.output.drained or (self._signals_to_stop > 0 and self.output.blocked))
-        signals.ignore_signals()
-        keeper.send("finish", status=0)
-        self._witness.close()
-        tree.send(self._keeper, signal.SIGCONT)
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(self._keeper, 0)
+        self.output.stop()
+        self._drain_output(self._serve_until)
+        return statuses[0]
+
+    def _step_aside(self, error: Exception) -> int:
+        """Our own failure is not the job's: let it run to its end, and return its status."""
+        self._takes_stages = False
+        reason = str(error) if isinstance(error, fallback.SupervisionError) else repr(error)
+        self.output.say(f"supervision failed, so the job goes on without it and is not restarted: {reason}")
+        with contextlib.suppress(Exception):
+            import traceback
+
+            text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+            self.recorder.record(
+                {"kind": "feature_error", "t": time.time(), "feature": "supervisor", "traceback": text}
+            )
+        stages = [self._root.stage, *(loop.stage for loop in list(self._loops.values()) if loop is not self._root)]
+        status = fallback.see_out(self, stages)
+        status = -self.stop_signal if self.stop_signal else status
+        status = status if status >= 0 else 128 - status
+        with contextlib.suppress(Exception):
+            self._leave_the_rest(self._idle_until)
+            self.recorder.record(unsupervised_end(status, self.stop_signal))
+        self._is_over.set()
+        self._idle_until(lambda: not any(map(threading.Thread.is_alive, list(self._threads.values()))), _RECORDER_GRACE)
+        self._idle_until(lambda: self.recorder.idle, 2.0)
+        self._drain_output(self._idle_until)
+        self.output.stop()
+        self._drain_output(self._idle_until)
         return status
 
     def _record_start(self) -> None:
@@ -103,42 +172,125 @@ class Run:
             }
         )
 
-    def _serve_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not condition() and (deadline is None or time.monotonic() < deadline):
+    # Waiting, on the main thread.
+
+    def _serve_until(self, condition: Callable[[], object], timeout: float = math.inf) -> None:
+        deadline = time.monotonic() + timeout
+        while not condition() and time.monotonic() < deadline:
             # While a stage runs, its end wakes us; other conditions have to be looked at.
-            self.hub.poll(5.0 if "0" in self._loops else 0.005)
+            self.hub.poll(1.0 if "0" in self._loops else 0.005)
+            if self._failure is not None:
+                raise self._failure
+            self._watchdog.check([loop.stage for loop in list(self._loops.values())])
+
+    def _idle_until(self, condition: Callable[[], object], timeout: float = math.inf) -> None:
+        """The same without the hub."""
+        deadline = time.monotonic() + timeout
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self.output.relay_without_threads()
+            for number in self.read_signals():
+                self.note_signal(number)
+
+    def _attend(self, work: Callable[[], object], timeout: float) -> None:
+        """Do `work`, which may touch a disk, so that a signal can still end the wait for it."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._failure = error
+
+        thread, began = threading.Thread(target=run, name="ending", daemon=True), time.monotonic()
+        try:
+            thread.start()
+        except RuntimeError:  # a process limit
+            work()
+            return
+
+        def is_over() -> bool:
+            thread.join(0.005)
+            waited = time.monotonic() - max(self.stop_at, began)
+            return not thread.is_alive() or waited > (1.0 if self.stops_at_once else _CLOSING_WHEN_STOPPED)
+
+        self._serve_until(is_over, timeout)
+        if self._failure is not None:
+            raise self._failure
+
+    def _drain_output(self, wait: Callable[[Callable[[], object]], None]) -> None:
+        is_drained = self.output.drained_so_far()
+        wait(lambda: is_drained() or (self.stop_signal is not None and self.output.blocked))
+
+    # What the command leaves behind.
 
     def _wait_for_background(self, root: AttemptLoop) -> None:
-        background, began, told = Background(self._keeper), time.monotonic(), False
-        while self._stop_signal is None and background.is_busy(self.is_training_inside):
-            if time.monotonic() - began > _UNMENTIONED_WAIT:
-                if root.stage.command.kind == "launcher":
-                    break
-                if not told:
-                    self.output.say("the command has ended; waiting for the training that it may have left running")
+        background, began, told = Background(self.keeper.pid, self.saw_ranks), time.monotonic(), False
+        kind = root.stage.command.kind
+        is_script = kind == "script" or (kind == "python" and not self.saw_ranks)
+
+        def is_busy() -> bool:
+            training = [stage.holder.pid for stage in self.inner_stages if stage.watched]
+            return background.is_busy(training) if is_script and self.stop_signal is None else bool(training)
+
+        while is_busy():
+            if not told and self.stop_signal is None and time.monotonic() - began > _UNMENTIONED_WAIT:
+                self.output.say("the command has ended; waiting for the training that it may have left running")
                 told = True
-            self.hub.poll(0.5 if told else 0.02)
-        self._serve_until(lambda: not self.is_training_inside)
-        left = tree.descendants(self._keeper)
-        if left and self._stop_signal is None:
-            names = sorted({" ".join(tree.command_of(pid))[:60] for pid in left} - {""})
-            self.output.say(f"ending what the command left running: {'; '.join(names[:3])}")
+            self._serve_until(lambda: False, 0.5 if told else 0.02)
+
+    def _leave_the_rest(self, wait: Callable[[Callable[[], object], float], None]) -> None:
+        """What the job has detached lives on, as it would have without us, unless it is a rank or holds a GPU."""
+        self._takes_stages = False
         for stage in self.inner_stages:
-            stage.ended_by_script = True
-        tree.kill_descendants(self._keeper)
+            stage.abandon(outlives_us=True)
+        leftovers.kill(self.own_processes)
+        on_gpu = list(filter(leftovers.holds_gpu, tree.descendants(self.keeper.pid)))
+        if on_gpu:
+            names = sorted({" ".join(tree.command_of(pid))[:60] for pid in on_gpu})
+            self.output.say(f"ending what the command left running on a GPU: {'; '.join(names[:3])}")
+            for pid in on_gpu:
+                tree.send(pid, signal.SIGTERM)
+            wait(lambda: self.stops_at_once or not any(map(tree.is_running, on_gpu)), self.settings.stop_grace)
+            leftovers.kill(lambda: filter(tree.is_running, on_gpu))
+
+    def own_processes(self) -> list[int]:
+        return leftovers.own_processes(tree.descendants(self.keeper.pid), self.private_folder)
 
     # Stages.
 
     def _introduce(self, connection: Connection, message: Event) -> None:
         if message["kind"] == "stage":
-            self._redactor.learn(message["env"], message["argv"])
-            command = recognise(message["argv"], message.pop("env"), message["cwd"], message["executable"])
-            self._begin_stage(complete(command), connection)
+            self._take_stage(connection, message)
         elif loop := self._loops.get(str(message.get("launch")).partition(":")[0]):
             connection.deliver = loop.stage.deliver
 
-    def _begin_stage(self, command: Command, holder: Connection) -> AttemptLoop:
+    def _take_stage(self, holder: Connection, message: Event) -> None:
+        """A command that gets no answer, because it has given up or we cannot take it, runs by itself."""
+        if not self._takes_stages or not holder.send("taken"):
+            holder.hang_up()
+            return
+        env = message.pop("env")
+        try:
+            self._redactor.learn(env, message["argv"])
+            command = complete(recognise(message["argv"], env, message["cwd"], message["executable"]))
+            loop = self._new_loop(command, holder)
+            # It may have left the process group just before Ctrl-C. What a script's trap runs comes later.
+            is_late = command.kind == "launcher" or tree.age_of(holder.pid) > time.monotonic() - self.stop_at
+            if self.stop_signal is not None and is_late:
+                loop.stage.emit("signal", signal=self.stop_signal, delivered=False)
+            self._start_thread(loop)
+        except Exception as error:
+            self.output.say(f"a command of the script cannot be supervised, and runs by itself: {error!r}")
+            for name in [name for name, loop in list(self._loops.items()) if loop.stage.holder is holder]:
+                del self._loops[name]
+            start = {
+                "executable": message["executable"],
+                "argv": message["argv"],
+                "env": {**env, state.INSIDE: "sealed"},
+            }
+            holder.send("release", launch="", outlives=True, start=start)
+
+    def _new_loop(self, command: Command, holder: Connection) -> AttemptLoop:
         stage = Stage(self, str(self._stages_begun), command, holder)
         launchers_own = command.option("max-restarts") or ""
         if launchers_own.isdecimal() and "max_restarts" not in self.settings.given:
@@ -146,28 +298,44 @@ class Run:
         self._loops[stage.name] = loop = AttemptLoop(stage, outermost=not self._stages_begun)
         self._stages_begun += 1
         holder.deliver = stage.deliver
-        threading.Thread(target=self._run_stage, args=(loop,), name=f"stage {stage.name}", daemon=True).start()
         return loop
+
+    def _start_thread(self, loop: AttemptLoop) -> None:
+        threading.Thread(target=self._run_stage, args=(loop,), name=f"stage {loop.stage.name}", daemon=True).start()
 
     def _run_stage(self, loop: AttemptLoop) -> None:
         stage = loop.stage
         try:
             loop.run()
-        except Exception as error:
-            loop.step_aside(error)
-        finally:
             self.output.remove_reader(stage.output_log.feed)
             stage.features.call("finished")
-            if stage.watched or stage.name == "0":
-                self._unclosed.append(stage)
-            with self._lock:
-                # Of the commands that were not training, only the last can matter to the outcome.
-                kept = [other for other in self._ended if other.stage.watched or "0" in (other.stage.name, stage.name)]
-                self._ended = [*kept, loop]
-            if stage.name != "0":
-                stage.holder.send("finish", status=loop.result.status)
-            del self._loops[stage.name]
+            self._note_end(loop)
+            return
+        except Abandoned:
+            self._loops.pop(stage.name, None)
+        except Exception as error:
+            self._failure = error
+        finally:
             os.write(self._wake, b".")
+        if stage.watched:
+            stage.features.turn_off()
+            self._threads[stage] = threading.current_thread()
+            self._is_over.wait()
+            stage.forget_events()
+            stage.features.call("finished")
+            stage.features.call("close")
+
+    def _note_end(self, loop: AttemptLoop) -> None:
+        stage = loop.stage
+        if stage.watched or stage.name == "0":
+            self._unclosed.append(stage)
+        with self._lock:
+            # Of the commands that were not training, only the last can matter to the outcome.
+            kept = [other for other in self._ended if other.stage.watched or "0" in (other.stage.name, stage.name)]
+            self._ended = [*kept, loop]
+        if stage.name != "0":
+            stage.holder.send("finish", status=loop.result.status)
+        self._loops.pop(stage.name, None)
 
     def close_ended_stages(self) -> None:
         """Put off until the next stage or the run's end, so that the last one's features learn the outcome."""
@@ -183,14 +351,33 @@ class Run:
         """The commands now running inside the one that we were given."""
         return [loop.stage for name, loop in list(self._loops.items()) if name != "0" and loop.phase is not Phase.DONE]
 
-    @property
-    def is_training_inside(self) -> bool:
-        return any(stage.watched for stage in self.inner_stages)
-
     # Signals.
 
-    def _on_signals(self, numbers: bytes) -> None:
-        for number in numbers:
+    @property
+    def is_being_stopped(self) -> bool:
+        """From any thread, and true from the moment at which the signal is sent."""
+        return self._witness.saw_stop or self.stop_signal is not None
+
+    def read_signals(self) -> bytes:
+        try:
+            return os.read(self.signal_pipe, 256)
+        except BlockingIOError:
+            return b""
+
+    def note_signal(self, number: int) -> bool:
+        """Returns whether the whole process group got it."""
+        if number not in (*signals.STOP_SIGNALS, *signals.USER_SIGNALS):
+            return True
+        is_first = number in signals.STOP_SIGNALS and self.stop_signal is None
+        if is_first:
+            self.stop_signal, self.stop_at = number, time.monotonic()
+        self.stops_at_once |= signals.is_second_ctrl_c(number, self.stop_at)
+        delivered = self._witness.got(number)
+        self.stop_was_delivered |= is_first and delivered
+        return delivered
+
+    def _on_signals(self) -> None:
+        for number in self.read_signals():
             if number == signal.SIGWINCH:
                 self.output.copy_window_size()
             elif number == signal.SIGTSTP:
@@ -199,10 +386,7 @@ class Run:
                 self._pass_on_signal(number)
 
     def _pass_on_signal(self, number: int) -> None:
-        if number in signals.STOP_SIGNALS:
-            self._stop_signal = self._stop_signal or number
-            self._signals_to_stop += 1
-        delivered = self._witness.got(number)
+        delivered = self.note_signal(number)
         loops = list(self._loops.values())
         if number not in signals.STOP_SIGNALS and len(loops) > 1:
             # Such a signal is for the script if it has a trap, and else for what it runs.
@@ -216,7 +400,7 @@ class Run:
         """Ctrl-Z. The terminal stops only its own process group, and ranks are not in that."""
         stages = [loop.stage for loop in list(self._loops.values())]
         holders = {stage.holder.pid for stage in stages}
-        job = [pid for pid in tree.descendants(self._keeper) if pid not in holders]
+        job = [pid for pid in tree.descendants(self.keeper.pid) if pid not in holders]
         for stage in stages:
             stage.emit("suspended")
         for pid in job:

@@ -24,7 +24,8 @@ print("trained")
 def run_script(folder, text, *options, **keywords):
     (folder / "flaky.py").write_text(FLAKY)
     (folder / "job.sh").write_text(text)
-    return run(folder, *options, "--", "bash", "job.sh", **keywords)
+    # The option, since a job that takes no step and writes files is not run again unasked.
+    return run(folder, "--max-restarts=3", *options, "--", "bash", "job.sh", **keywords)
 
 
 def test_a_restart_keeps_the_commands_folder_variables_limits_and_redirections(tmp_path):
@@ -55,6 +56,33 @@ def test_a_failure_behind_tee_fails_the_run_and_its_verdict_comes_last(tmp_path)
     assert "failed: killed on rank 0" in job.stderr.partition("carried on")[2]
 
 
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("python flaky.py 9 || python flaky.py 1", 0),
+        ("if ! python flaky.py 9; then exit 3; fi", 3),
+        ("set -o pipefail\npython flaky.py 9 | tee log || true", 0),
+        ("python flaky.py 9 | tee log || true", 137),
+        ("python flaky.py 9\necho done", 137),
+        ("echo 'python flaky.py 9' > inner.sh\nsh inner.sh || true", 0),
+        ("exec > >(tee log)\nout=$(python flaky.py 9) || echo none | cat", 0),
+    ],
+)
+def test_a_script_that_handles_a_failure_keeps_its_own_status(tmp_path, script, status):
+    job = run_script(tmp_path, script, "--max-restarts=0")
+
+    assert (job.status, job.report["outcome"]) == (status, "failed" if status else "succeeded")
+    assert job.verdicts[0] == ("killed", [0])
+
+
+def test_each_attempt_reads_a_file_on_standard_input_from_the_same_place(tmp_path):
+    (tmp_path / "list").write_text("header\na\nb\n")
+    (tmp_path / "reader.py").write_text("import sys; print(sys.stdin.read().split(), flush=True)" + FLAKY)
+    job = run_script(tmp_path, "{ read header; python reader.py 2; } < list")
+
+    assert (job.status, job.stdout) == (0, "['a', 'b']\n['a', 'b']\ntrained\n")
+
+
 def test_a_script_that_dies_at_import_behind_tee_fails_the_run(tmp_path):
     (tmp_path / "broken.py").write_text("import a_module_that_is_not_installed")
     job = run_script(tmp_path, "python broken.py 2>&1 | tee log")
@@ -78,12 +106,12 @@ python flaky.py 1
     assert (job.status, job.verdicts) == (0, [("none", [])])
 
 
-def test_training_left_in_the_background_is_waited_for_and_other_helpers_are_ended(tmp_path):
+def test_training_left_in_the_background_is_waited_for(tmp_path):
     (tmp_path / "late.py").write_text(
         "import sys, rankwatch; rankwatch.heartbeat(); open('up', 'w'); open('pipe').read(); print('done')"
     )
     os.mkfifo(tmp_path / "pipe")
-    (tmp_path / "job.sh").write_text("setsid sleep 600 &\npython late.py &\nuntil [[ -e up ]]; do sleep 0.05; done")
+    (tmp_path / "job.sh").write_text("python late.py &\nuntil [[ -e up ]]; do sleep 0.05; done")
     with Run(tmp_path, "--", "bash", "job.sh") as job:
         job.wait_for(lambda: "waiting for the training" in job.stderr, "the script to end")
         (tmp_path / "pipe").write_text("")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -105,6 +106,69 @@ def test_the_job_gets_a_signal_once_and_may_take_its_time(tmp_path, send):
 
         assert job.wait() == 130
         assert signals_seen(tmp_path) == [signal.SIGINT]
+
+
+def test_ctrl_c_reaches_a_command_that_the_script_has_put_in_the_background(tmp_path):
+    (tmp_path / "stubborn.py").write_text(STUBBORN.replace("signal.SIGINT, ", ""))
+    with Run(tmp_path, "--", "bash", "-c", "python stubborn.py & wait", env={"RANKWATCH_STOP_GRACE": "1h"}) as job:
+        job.wait_for((tmp_path / "beats").exists, "the first beat")
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.wait_for(lambda: signals_seen(tmp_path), "a signal")
+        (tmp_path / "finish").touch()
+
+        assert (job.wait(), signals_seen(tmp_path)) == (130, [signal.SIGTERM])
+
+
+# Is killed once, when the file "strike" appears, and otherwise trains for ever.
+FAILS_ONCE = """
+import os, time, rankwatch
+while True:
+    rankwatch.heartbeat()
+    if os.path.exists("strike"):
+        os.unlink("strike")
+        os.kill(os.getpid(), 9)
+    time.sleep(0.01)
+"""
+
+
+def test_ctrl_c_reaches_an_attempt_that_starts_just_after_it(tmp_path):
+    # With no progress, a pause comes before the restart.
+    (tmp_path / "job.py").write_text("import time, rankwatch; rankwatch.expect_pause(1); time.sleep(600)")
+    with Run(tmp_path, "--", "python", "job.py", env={"RANKWATCH_STOP_GRACE": "1h"}) as job:
+        rank = job.wait_for(lambda: job.events("rank"), "the rank")[0]["pid"]
+        keeper = psutil.Process(rank).parent()
+        os.kill(rank, signal.SIGKILL)
+        job.wait_for(lambda: "restart 1" in job.stderr, "the restart line")
+        keeper.suspend()
+        job.wait_for(lambda: len(job.events("attempt_started")) == 2, "the order to start")
+        os.killpg(job.process.pid, signal.SIGINT)
+        job.wait_for(lambda: job.events("stop_requested"), "the signal")
+        keeper.resume()
+
+        assert job.wait(60) == 130
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [0, 0.002, 0.01, 0.03, 0.06, 0.1, 0.2, 0.5, 1, 2, 3])
+@pytest.mark.parametrize("moment", ["start", "cold restart", "warm restart", "restart in a script"])
+def test_a_stop_works_at_every_moment(tmp_path, moment, delay):
+    number = signal.SIGINT if delay not in (0.01, 0.2, 2) else signal.SIGTERM if delay != 0.2 else signal.SIGHUP
+    (tmp_path / "job.py").write_text(FAILS_ONCE)
+    (tmp_path / "job.sh").write_text('torchrun "$@"\ntouch second-stage\n')
+    words = ["--", "bash", "job.sh"] if "script" in moment else []
+    env = {"RANKWATCH_STOP_GRACE": "1h", "RANKWATCH_WARM_RESTART": "on" if "warm" in moment else "off"}
+    with Run(tmp_path, *words, *TWO_RANKS[:2], "job.py", env=env) as job:
+        if moment != "start":
+            job.wait_for(lambda: job.events("spare_ready" if "warm" in moment else "rank"), "training")
+            (tmp_path / "strike").touch()
+            while "restart 1" not in job.stderr:  # with no pause, to be in time for the earliest moments
+                assert job.process.poll() is None
+        time.sleep(delay)
+        (os.kill if number == signal.SIGTERM else os.killpg)(job.process.pid, number)
+
+        assert job.wait(60) in (128 + number, *((-number, 1) if moment == "start" and delay < 0.5 else ()))
+        job.assert_nothing_left()
+        assert not (tmp_path / "second-stage").exists()
 
 
 def test_a_job_that_ignores_the_signal_is_killed_after_the_grace(tmp_path):

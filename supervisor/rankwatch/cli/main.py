@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import gc
 import importlib
 import os
@@ -63,6 +64,8 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _launch(words: list[str]) -> int:
+    if _signal.getsignal(_signal.SIGINT) != _signal.SIG_IGN:  # an import could swallow a KeyboardInterrupt
+        _signal.signal(_signal.SIGINT, lambda number, frame: os._exit(128 + number))
     gc.disable()  # the job waits for these imports, which make no garbage
     from rankwatch.cli.arguments import parse
     from rankwatch.launch.command import recognise
@@ -82,10 +85,10 @@ def _launch(words: list[str]) -> int:
         raise RankwatchError("the working folder no longer exists") from None
     command = recognise(invocation.argv, os.environ, cwd)
 
-    from rankwatch.run import Run
+    from rankwatch.run import supervise
 
     gc.enable()
-    return Run(command, settings).supervise()
+    return supervise(command, settings)
 
 
 def _open_closed_streams() -> None:

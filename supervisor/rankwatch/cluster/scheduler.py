@@ -81,6 +81,8 @@ class Scheduler(Feature):
             self._startup = (attempt.first_step_at or event["at"]) - attempt.started
         elif kind == "fault":
             self._controller.refresh()  # now, so that the answer is there when the ranks have ended
+            spare_time = self._wind_down.time_left - policy.reserve(self._wind_down.margin) / 2
+            self.job.end_by = time.monotonic() + spare_time  # a clean-up must leave time for the requeue
         elif kind == "allocation_sample" and self._controller.status is None:
             self._tell_of_error()
         elif kind == "exited" and event["status"] == 0:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankwatch.launch.command import Command
-from rankwatch.launch.signals import handles
 from rankwatch.probe import tree
 from rankwatch.watch.state import AttemptState
 
@@ -18,7 +17,7 @@ _SECONDS_TO_LEAVE = 5.0
 
 def listeners(command: Command, attempt: AttemptState, number: int) -> list[int]:
     """Whom to send a signal, so that the script's own handlers get it and nothing dies of it."""
-    ranks = [rank.pid for rank in attempt.live_ranks if handles(rank.pid, number)]
+    ranks = [rank.pid for rank in attempt.live_ranks if tree.handles(rank.pid, number)]
     root = attempt.root_pid if attempt.status is None else None
     if root is None or command.launcher:
         return ranks
@@ -27,7 +26,7 @@ def listeners(command: Command, attempt: AttemptState, number: int) -> list[int]
         reaches_all = os.path.basename(command.argv[0]) == "srun" and not attempt.events("launcher")
         return [root] if ranks and reaches_all and number != signal.SIGTERM else []
     # submitit's handler is set before its process has become a rank; a shell script may have a trap.
-    return ranks + [root] * (root not in ranks and handles(root, number))
+    return ranks + [root] * (root not in ranks and tree.handles(root, number))
 
 
 def send_first_handled(command: Command, attempt: AttemptState, numbers: Sequence[int]) -> int | None:

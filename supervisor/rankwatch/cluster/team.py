@@ -105,9 +105,14 @@ class Team(Feature):
             self._has_groups = True
         elif kind == "first_step" and not self._is_coupled(contact):
             self._go_own_way(contact)
-        # An echo waits until the verdict, so that a culprit elsewhere has time to finish failing.
-        elif kind == "fault" and (not failures.faults(attempt) or failures.culprit_is_known(attempt)):
+        elif kind in ("fault", "gone", "child_exit") and attempt.fault_at is not None and self._is_time_to_end_all():
             contact.update(ending=True)
+
+    def _is_time_to_end_all(self) -> bool:
+        """Not before a failing rank's clean-up is over; and an echo waits until the verdict, for its culprit's."""
+        faults = failures.faults(self.job.attempt)
+        has_left = any(not fault.process.alive for fault in faults)
+        return not faults or (has_left and failures.culprit_is_known(self.job.attempt))
 
     def tick(self, now: float) -> None:
         contact = self._contact

@@ -2,49 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 
 from rankwatch.launch.command import is_python
 from rankwatch.probe import tree
 from rankwatch.probe.commands import SHELLS
 
-_ANYTHING = 2.0
+_TO_LOAD_TORCH = 2.0
 _TO_BECOME_A_RANK = 60.0
 _TO_BECOME_A_RANK_WITH_TORCH = 600.0
+_TO_EXECUTE = 0.2  # from a shell's fork until the program runs
 
 
 class Background:
-    """Whether what is left below the keeper is worth waiting for. A monitor or a server left running is not."""
+    """Whether what a script has left below the keeper may be its training. An upload or a server is not waited for."""
 
-    def __init__(self, keeper: int) -> None:
-        self._keeper = keeper
-        self._quiet_since = _uptime()
-        self._trained = False
+    def __init__(self, keeper: int, has_trained: bool) -> None:
+        self._keeper, self._has_trained = keeper, has_trained
+        self._quiet_since = time.monotonic()
+        self._trainers: set[int] = set()  # shells that have run training since, and may go on to the next command
 
-    def is_busy(self, training: bool) -> bool:
-        if training:
-            self._quiet_since, self._trained = _uptime(), True
-            return True
-        quiet = _uptime() - self._quiet_since
-        return any(quiet < self._patience(pid) for pid in tree.descendants(self._keeper))
+    def is_busy(self, training: list[int]) -> bool:
+        """`training` has the holders of the commands that are known to train."""
+        for pid in training:
+            self._quiet_since, self._has_trained = time.monotonic(), True
+            while (pid := tree.parent_of(pid)) not in (0, 1, self._keeper):
+                self._trainers.add(pid)
+        return bool(training) or any(map(self._may_train, tree.descendants(self._keeper)))
 
-    def _patience(self, pid: int) -> float:
-        program, fields = tree.program_of(pid), tree.stat_fields(pid)
-        if not fields or not (program in SHELLS or is_python(program)):
-            return _ANYTHING
-        if program in SHELLS and self._trained:
-            return _TO_BECOME_A_RANK  # it may go on to the next command
-        age = max(self._quiet_since - int(fields[19]) / os.sysconf("SC_CLK_TCK"), 0.0)
-        return max((_TO_BECOME_A_RANK_WITH_TORCH if _has_torch(pid) else _TO_BECOME_A_RANK) - age, _ANYTHING)
+    def _may_train(self, pid: int) -> bool:
+        quiet = time.monotonic() - self._quiet_since
+        program, age = tree.program_of(pid), max(tree.age_of(pid), quiet)  # a loop has young children for ever
+        if pid in self._trainers:
+            return quiet < _TO_BECOME_A_RANK
+        if is_python(program) and has_torch(pid):
+            return age < (_TO_BECOME_A_RANK if self._has_trained else _TO_BECOME_A_RANK_WITH_TORCH)
+        if not self._has_trained and (program in SHELLS or is_python(program)):
+            return age < _TO_BECOME_A_RANK
+        return age < (_TO_LOAD_TORCH if is_python(program) else _TO_EXECUTE)
 
 
-def _uptime() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-def _has_torch(pid: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-        return any(b"libtorch" in line for line in maps)
-    return False
+def has_torch(pid: int) -> bool:
+    return b"libtorch" in tree.read(pid, "maps")

@@ -8,7 +8,7 @@ import os
 import shutil
 import socket
 
-from rankwatch.errors import RankwatchError
+from rankwatch.launch import signals
 from rankwatch.launch.output import Output
 from rankwatch.probe.holder import Holder
 from rankwatch.probe.link import Channel
@@ -28,7 +28,7 @@ def make_private_folder() -> str:
             with contextlib.suppress(OSError):  # systemd's cleaner leaves a locked folder alone
                 fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
             return folder
-    raise RankwatchError("no temporary folder is writable: set TMPDIR to one with a short path")
+    raise OSError("no temporary folder is writable: set TMPDIR to one with a short path")
 
 
 def start_keeper(output: Output, private_folder: str) -> tuple[int, socket.socket]:
@@ -39,7 +39,11 @@ def start_keeper(output: Output, private_folder: str) -> tuple[int, socket.socke
         try:
             ours.close()
             output.give_to_job()
-            Holder(Channel(theirs), private_folder, reports_signals=False).serve()
+            holder = Holder(Channel(theirs), private_folder, is_keeper=True)
+            holder.take_over_output = output.hand_on
+            signals.release_signals()
+            holder.serve()
+            output.hand_on()
             shutil.rmtree(private_folder, ignore_errors=True)
         finally:
             os._exit(0)

@@ -7,6 +7,7 @@ import fcntl
 import os
 import queue
 import select
+import signal
 import termios
 import threading
 import time
@@ -32,6 +33,8 @@ class _Stream:
         self.writing_since: float | None = None
         self.at_line_start = True
         self.ended = False
+        self.relayed = 0
+        self.has_thread = False
         self._broken = False
         self._lock = threading.Lock()
 
@@ -56,6 +59,12 @@ class _Stream:
         poller = select.poll()
         poller.register(self.source, select.POLLIN)
         return any(events & select.POLLIN for _, events in poller.poll(None if wait else 0))
+
+    def is_in_use(self) -> bool:
+        """Whether there is more to read, or some process could still write."""
+        poller = select.poll()
+        poller.register(self.source, select.POLLIN)
+        return [events for _, events in poller.poll(0)] != [select.POLLHUP]
 
     def write(self, data: bytes, own_line: bool = False) -> None:
         with self._lock:
@@ -83,22 +92,56 @@ class Output:
         self._streams = [_Stream(1, "stdout")] if merged else [_Stream(1, "stdout"), _Stream(2, "stderr")]
         self._readers: list[Reader] = []
         self._messages: queue.Queue[bytes] = queue.Queue(_MOST_QUEUED_MESSAGES)
-        self.bytes_relayed = 0
+        self._prints_messages = self._stopped = False
         self.copy_window_size()
 
     def give_to_job(self) -> None:
-        """In the process that will start the job."""
+        """In the keeper. It keeps the reading ends too, so that the job can go on writing when we are gone."""
+        for stream in self._streams:
+            stream.target = os.dup(stream.target)
         os.dup2(self._streams[0].job_end, 1)
         os.dup2(self._streams[-1].job_end, 2)
         for stream in self._streams:
-            os.close(stream.source)
             os.close(stream.job_end)
+
+    def hand_on(self) -> list[int]:
+        """In the keeper, once the supervisor relays no more: a `cat` does, for as long as some process can write."""
+        streams, self._streams = self._streams, []
+        for number, stream in zip((1, 2), (streams[0], streams[-1]) if streams else ()):
+            os.dup2(stream.target, number)
+        relays = []
+        for stream in filter(_Stream.is_in_use, streams):
+            files = [
+                (os.POSIX_SPAWN_DUP2, stream.source, 0),
+                (os.POSIX_SPAWN_DUP2, stream.target, 1),
+                (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),  # a terminal's end reads as an error
+            ]
+            deaf_to = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTTOU)
+            with contextlib.suppress(OSError):
+                relays.append(os.posix_spawnp("cat", ["cat"], os.environ, file_actions=files, setsigmask=deaf_to))
+        return relays
 
     def start(self) -> None:
         for stream in self._streams:
             os.close(stream.job_end)
+        for stream in self._streams:
             threading.Thread(target=self._relay, args=(stream,), name=stream.name, daemon=True).start()
+            stream.has_thread = True
         threading.Thread(target=self._print_messages, name="messages", daemon=True).start()
+        self._prints_messages = True
+
+    def relay_without_threads(self) -> None:
+        """Do the work of those that could not be started, as far as it can be done now."""
+        for stream in self._streams:
+            for _ in range(64):
+                if not stream.has_thread and not stream.ended and stream.has_data():
+                    stream.ended = not self._relay_once(stream)
+        while not self._prints_messages and not self._messages.empty():
+            self._print_message()
+
+    def stop(self) -> None:
+        """Read no more: what a detached process writes from now on is for the keeper to hand on."""
+        self._stopped = True
 
     def add_reader(self, reader: Reader) -> None:
         self._readers = [*self._readers, reader]
@@ -124,28 +167,49 @@ class Output:
         return any(now - (stream.writing_since or now) > _BLOCKED_AFTER for stream in self._streams)
 
     @property
+    def bytes_relayed(self) -> int:
+        return sum(stream.relayed for stream in self._streams)
+
+    @property
     def drained(self) -> bool:
         """Whether all that the job has written, and all that we have said, is out."""
-        pending = any(not stream.ended and (stream.has_data() or stream.busy) for stream in self._streams)
-        return not pending and not self._messages.unfinished_tasks
+        return self.drained_so_far()()
+
+    def drained_so_far(self) -> Callable[[], bool]:
+        """Like `drained`, but comes true even if a process that the job has left running never stops writing."""
+        enough = {stream: stream.relayed + 2 * _CHUNK for stream in self._streams}
+
+        def is_pending(stream: _Stream) -> bool:
+            if self._stopped:
+                return stream.busy
+            return not stream.ended and stream.relayed <= enough[stream] and (stream.has_data() or stream.busy)
+
+        return lambda: not any(map(is_pending, self._streams)) and not self._messages.unfinished_tasks
 
     def _relay(self, stream: _Stream) -> None:
-        while stream.has_data(wait=True):
-            stream.busy = True
-            try:
-                data = os.read(stream.source, _CHUNK)
-            except OSError:  # how a terminal says that its other end is closed
-                break
-            if not data:
-                break
-            self.bytes_relayed += len(data)
-            stream.write(data)
-            for reader in self._readers:
-                reader(data, stream.name)
-            stream.busy = False
+        while stream.has_data(wait=True) and self._relay_once(stream):
+            pass
         stream.ended = True
+
+    def _relay_once(self, stream: _Stream) -> bool:
+        stream.busy = True
+        try:
+            data = b"" if self._stopped else os.read(stream.source, _CHUNK)
+        except OSError:  # how a terminal says that its other end is closed
+            data = b""
+        if data:
+            stream.write(data)
+            stream.relayed += len(data)
+            for reader in self._readers:
+                with contextlib.suppress(Exception):  # with this thread gone, the job would block
+                    reader(data, stream.name)
+        stream.busy = False
+        return bool(data)
 
     def _print_messages(self) -> None:
         while True:
-            self._streams[-1].write(self._messages.get(), own_line=True)
-            self._messages.task_done()
+            self._print_message()
+
+    def _print_message(self) -> None:
+        self._streams[-1].write(self._messages.get(), own_line=True)
+        self._messages.task_done()

@@ -7,13 +7,31 @@ import os
 import signal
 import time
 
-from rankwatch.probe import tree
+from rankwatch.probe import leftovers, tree
 from rankwatch.probe.commands import SHELLS
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 _WITNESS_WAIT = 0.05
 _FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "perl", "gzip")
+
+
+def hold_signals() -> None:
+    """Until `catch_signals`, so that none is lost or ends us with the keeper half set up."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, *USER_SIGNALS))
+
+
+def release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*STOP_SIGNALS, *USER_SIGNALS))
+
+
+def reset_for_exec() -> None:
+    for number in (*STOP_SIGNALS, *USER_SIGNALS):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+        signal.signal(number, signal.SIG_DFL)
+    release_signals()
 
 
 def catch_signals() -> int:
@@ -23,6 +41,7 @@ def catch_signals() -> int:
     for number in (*STOP_SIGNALS, *USER_SIGNALS, signal.SIGTSTP, signal.SIGWINCH):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _leave_to_pipe)
+    release_signals()
     return read_end
 
 
@@ -30,6 +49,11 @@ def ignore_signals() -> None:
     """The outcome is settled, and a late signal must not change the exit status."""
     for number in (*STOP_SIGNALS, *USER_SIGNALS):
         signal.signal(number, signal.SIG_IGN)
+
+
+def is_second_ctrl_c(number: int, first_at: float) -> bool:
+    """SIGTERM often comes twice without meaning more. So can SIGINT, by two routes at once."""
+    return number in (signal.SIGINT, signal.SIGQUIT) and time.monotonic() - first_at > 0.2
 
 
 def _leave_to_pipe(number: int, frame: object) -> None:
@@ -54,17 +78,27 @@ class Witness:
         self._start()
 
     def _start(self) -> None:
-        self._pid: int | None = None
-        read_end, self._lifeline = os.pipe()
-        streams = [(os.POSIX_SPAWN_DUP2, read_end, number) for number in (0, 1, 2)]
-        blocked = signal.valid_signals()
+        self._pid, self._lifeline = 0, -1
         with contextlib.suppress(OSError):
-            self._pid = os.posix_spawnp("cat", ["cat"], os.environ, file_actions=streams, setsigmask=blocked)
-        os.close(read_end)
+            read_end, self._lifeline = os.pipe()
+            streams = [(os.POSIX_SPAWN_DUP2, read_end, number) for number in (0, 1, 2)]
+            blocked = signal.valid_signals()
+            try:
+                self._pid = os.posix_spawnp("cat", ["cat"], os.environ, file_actions=streams, setsigmask=blocked)
+            finally:
+                os.close(read_end)
+
+    @property
+    def saw_stop(self) -> bool:
+        """From any thread: a stop signal has been sent to the group, and the main thread has yet to deal with it."""
+        return any(self._is_pending(number) for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN)
+
+    def _is_pending(self, number: int) -> bool:
+        return tree.is_in_mask(self._pid, b"ShdPnd", number)
 
     def got(self, number: int) -> bool:
         deadline = time.monotonic() + _WITNESS_WAIT  # SLURM signals a step's processes one by one
-        while not _is_in_mask(self._pid, "ShdPnd", number):
+        while not self._is_pending(number):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.005)
@@ -73,8 +107,9 @@ class Witness:
         return True
 
     def close(self) -> None:
-        os.close(self._lifeline)
-        if self._pid is not None:
+        with contextlib.suppress(OSError):
+            os.close(self._lifeline)
+        if self._pid:
             tree.send(self._pid, signal.SIGKILL)
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(self._pid, 0)
@@ -83,29 +118,21 @@ class Witness:
 def polite_targets(root: int) -> list[int]:
     """The command itself and, since shells pass nothing on, what its shells are running.
 
-    Filters such as `tee` are left to end with their input, so that the job's last words are kept.
+    Filters such as `tee` are left to end with their input, so that the job's last words are kept. So is what the
+    script has detached.
     """
     children_of = tree.child_lister()
     targets = [root]
     for pid in targets:
         if tree.program_of(pid) in SHELLS:
-            targets.extend(child for child in children_of(pid) if tree.program_of(child) not in _FILTERS)
+            commands = [child for child in children_of(pid) if tree.program_of(child) not in _FILTERS]
+            targets.extend(child for child in commands if not leftovers.is_detached(child, (tree.session_of(pid),)))
     return targets
 
 
-def handles(pid: int, number: int) -> bool:
-    return _is_in_mask(pid, "SigCgt", number)
-
-
 def is_trapped_by_shell(pid: int, number: int) -> bool:
-    return tree.program_of(pid) in SHELLS and handles(pid, number)
+    return tree.program_of(pid) in SHELLS and tree.handles(pid, number)
 
 
 def is_in_our_group(pid: int) -> bool:
-    return tree.stat_fields(pid)[2:3] == [str(os.getpgrp()).encode()]
-
-
-def _is_in_mask(pid: int | None, name: str, number: int) -> bool:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status") as status:
-        return any(int(line.split()[1], 16) >> (number - 1) & 1 for line in status if line.startswith(name + ":"))
-    return False
+    return tree.group_of(pid) == os.getpgrp()

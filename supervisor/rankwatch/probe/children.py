@@ -11,8 +11,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable
 
-# How long a launcher waits for leave to signal a rank. The supervisor withholds it only during a save.
+# How long a launcher waits for leave to signal a rank. The supervisor withholds it during a save or a clean-up.
 _LONGEST_HOLD = 3600.0
+_ANSWER_WAIT = 10.0
+
+_unanswered = False
 
 
 def install() -> None:
@@ -52,8 +55,8 @@ def _reporting_kill(kill: Callable[[int, int], None]) -> Callable[[int, int], No
     attempt, hide, announce = hooks.attempt, hooks.hide_own_frame, _announce_signal
 
     def wrapper(pid: int, signal: int) -> None:
-        if signal:
-            attempt(announce, pid, signal)
+        if signal and attempt(announce, pid, signal):
+            return
         try:
             kill(pid, signal)
         except BaseException as error:
@@ -63,14 +66,22 @@ def _reporting_kill(kill: Callable[[int, int], None]) -> Callable[[int, int], No
     return wrapper
 
 
-def _announce_signal(pid: int, signal: int) -> None:
+def _announce_signal(pid: int, signal: int) -> bool:
+    """Returns whether the supervisor has sent the signal in our place: a second would interrupt the handler."""
+    global _unanswered
     if abs(pid) in (0, os.getpid()):
-        return
+        return False
     link.emit("signal_sent", target=abs(pid), signal=int(signal))
-    if state.role == "launcher" and link.channel is not None:
-        deadline = time.monotonic() + _LONGEST_HOLD
-        try:
-            while time.monotonic() < deadline and not link.channel.receive(deadline - time.monotonic()):
-                pass
-        except EOFError:
-            pass
+    if state.role != "launcher" or link.channel is None or _unanswered:
+        return False
+    answered, deadline = False, time.monotonic() + _ANSWER_WAIT
+    try:
+        while time.monotonic() < deadline:
+            for message in link.channel.receive(deadline - time.monotonic()):
+                answered, deadline = True, time.monotonic() + _LONGEST_HOLD
+                if message["kind"] == "leave_given" and message["target"] == abs(pid):
+                    return bool(message["sent"])
+    except EOFError:
+        pass
+    _unanswered = not answered
+    return False

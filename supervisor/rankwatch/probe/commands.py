@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from typing import Any, Mapping
 
 SHELLS = frozenset(("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"))
+# Python programs that only run a command, which may be a shell script.
+COMMAND_RUNNERS = ("conda", "mamba", "poetry", "pdm", "pipenv", "hatch", "pipx")
 _LAUNCHERS = {
     "torchrun": "torchrun",
     "torch.distributed.run": "torchrun",

@@ -1,7 +1,9 @@
-"""Report the exception that ends a process."""
+"""Report the exception that ends a process, and how far its clean-up has come."""
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import atexit
 import os
 import sys
@@ -14,11 +16,13 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 _MOST_CHARACTERS = 60_000
+_WAIT_FOR_SIGTERM = 1.0
 
 # Each may add fields to an exception's event: `describe(error, fields)`.
 describers: list[Callable[[BaseException, dict[str, Any]], None]] = []
 
 _reported_by: int | None = None
+_reporting: dict[int, _thread.RLock] = {}  # by pid, since a fork may inherit one that is held
 
 
 def install() -> None:
@@ -29,8 +33,10 @@ def install() -> None:
         hooks.attempt(report_uncaught, error)
 
     sys.excepthook = excepthook
+    atexit.register(hooks.attempt, _report_cleaned_up)  # the first to be registered is the last to run
     # For scripts that replace the hook without calling ours, as rich and loguru do.
     atexit.register(hooks.attempt, report_uncaught)
+    state.requests["ending"] = _on_ending
     hooks.when_imported("torch.multiprocessing.spawn", _watch_spawned)
 
 
@@ -53,9 +59,14 @@ def _is_top_level(traceback: TracebackType) -> bool:
 
 def report(error: BaseException) -> None:
     global _reported_by
-    if _reported_by == os.getpid():
-        return
-    _reported_by = os.getpid()
+    # If the probe's thread was first, the main one must not go on to exit, or to hold the GIL, before it is done.
+    with _reporting.setdefault(os.getpid(), _thread.RLock()):
+        if _reported_by != os.getpid():
+            _reported_by = os.getpid()
+            _send_exception(error)
+
+
+def _send_exception(error: BaseException) -> None:
     import traceback
 
     from . import credentials, rank, stacks
@@ -74,6 +85,39 @@ def report(error: BaseException) -> None:
         hooks.attempt(describe, error, fields)
     hooks.attempt(credentials.report, error)
     link.emit("exception", **fields)
+
+
+def _on_ending(request: dict[str, Any]) -> None:
+    from . import rank
+
+    if _read_exit not in state.pulse_readers:
+        state.pulse_readers.append(_read_exit)
+    rank.send_pulse()
+
+
+def _read_exit(pulse: dict[str, Any]) -> None:
+    """Once the attempt is ending: whether an exception is on its way up, and the threads, to tell a deadlock by."""
+    threading = sys.modules["threading"]
+    handled = getattr(sys, "_current_exceptions", dict)().get(threading.main_thread().ident)  # from Python 3.10
+    error = handled[1] if isinstance(handled, tuple) else handled
+    pulse["unwinding"] = error is not None or hasattr(sys, "last_value")
+    threads = [thread for thread in threading.enumerate() if thread.native_id]
+    pulse["threads"] = {
+        "joined": [thread.native_id for thread in threads if not thread.daemon],
+        "daemons": [thread.native_id for thread in threads if thread.daemon],
+    }
+
+
+def _report_cleaned_up() -> None:
+    if state.role != "rank":
+        return
+    may_exit = _thread.allocate_lock()
+    may_exit.acquire()
+    state.requests["may_exit"] = lambda request: may_exit.release()
+    link.emit("cleaned_up")
+    # A rank whose collective a dead peer has broken is owed SIGTERM, and beyond this point no handler would run.
+    if _reported_by == os.getpid() and (state.world_size or 1) > 1 and callable(_signal.getsignal(_signal.SIGTERM)):
+        may_exit.acquire(timeout=_WAIT_FOR_SIGTERM)
 
 
 def _watch_spawned(spawn: ModuleType) -> None:

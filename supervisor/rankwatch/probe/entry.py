@@ -11,8 +11,7 @@ from . import commands, hooks, state
 # Each part is a module with an `install()`. These are loaded once torch is, so that other
 # Python processes stay quick to start.
 _TORCH_PARTS = ("steps", "trainings", "groups", "data", "saves", "device", "usage")
-# A nested supervisor brings its own probe. The others only run a command, which may be a shell script.
-_NOT_OURS = ("rankwatch", "conda", "mamba", "poetry", "pdm", "pipenv", "hatch", "pipx")
+_NOT_OURS = ("rankwatch", *commands.COMMAND_RUNNERS)  # a nested supervisor brings its own probe
 
 
 def start() -> None:

@@ -16,21 +16,26 @@ from . import children, link, state, tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import Any, Callable, Iterable, NoReturn
 
 _PR_SET_CHILD_SUBREAPER = 36
+_ANSWER_WAIT = 10.0
 _REPORTED_SIGNALS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT, _signal.SIGUSR1, _signal.SIGUSR2)
 
 
 def hand_over(command: list[str]) -> None:
-    """Become the holder of this process's own command line. Returns only if the supervisor cannot be reached."""
+    """Become the holder of this process's own command line. Returns only if the supervisor does not take it."""
     try:
         channel = link.Channel.connect(state.directory)
         request = {"kind": "stage", "argv": command, "env": dict(os.environ), "cwd": os.getcwd()}
         channel.send({**request, "executable": os.readlink("/proc/self/exe")}, wait=True)
-    except OSError:
+        orders = channel.receive(_ANSWER_WAIT)
+    except (EOFError, OSError):
         return
-    status = Holder(channel, state.directory, reports_signals=True).serve()
+    if not orders:
+        channel.socket.close()
+        return
+    status = Holder(channel, state.directory, is_keeper=False).serve(orders)
     _exit_with(-_signal.SIGKILL if status is None else status)
 
 
@@ -46,10 +51,14 @@ def _exit_with(status: int) -> NoReturn:
 
 
 class Holder:
-    def __init__(self, channel: link.Channel, directory: str, reports_signals: bool) -> None:
-        self._channel, self._directory = channel, directory
-        self._reports_signals = reports_signals
+    def __init__(self, channel: link.Channel, directory: str, is_keeper: bool) -> None:
+        self.take_over_output: Callable[[], list[int]] = list  # returns the processes that it has started for that
+        self._channel, self._directory, self._is_keeper = channel, directory, is_keeper
         self._launches: dict[int, str] = {}
+        self._statuses: dict[str, int] = {}
+        self._release: dict[str, Any] | None = None
+        self._status: int | None = None
+        self._input_start = _offset_of_input()
         # Attempts stay in the terminal's process group. The holder leaves it, and so survives a kill of the group.
         self._job_group = os.getpgrp()
         if self._job_group != os.getpid():
@@ -61,37 +70,95 @@ class Holder:
             _signal.signal(number, lambda number, frame: None)
         _adopt_orphans()
 
-    def serve(self) -> int | None:
-        """Return the status to exit with, or None if the supervisor died, in which case nothing is left running."""
-        poller = select.poll()
-        poller.register(self._signals, select.POLLIN)
-        poller.register(self._channel.socket.fileno(), select.POLLIN)
+    def serve(self, orders: Iterable[dict[str, Any]] = ()) -> int | None:
+        """Return the status to exit with; or None if the supervisor has died, and the job with it."""
         try:
             while True:
-                if self._signals in dict(poller.poll()):
-                    self._handle_signals()
-                for order in self._channel.receive(0):
-                    if order["kind"] == "finish":
-                        return int(order["status"])
-                    self._start(order)
+                for order in orders:
+                    self._obey(order)
+                if self._status is not None:
+                    return self._status
+                if self._release is not None and self._release["outlives"]:
+                    return self._wait_alone()
+                self._wait(self._channel.socket.fileno())
+                orders = self._channel.receive(0)
         except (EOFError, OSError):
-            from . import rescue
+            return self._end_job()
 
-            rescue.wait_for_saves(self._directory)
-            tree.kill_descendants(os.getpid())
-            self._reap(report=False)
+    def _wait(self, *files: int) -> None:
+        poller = select.poll()
+        for file in (self._signals, *files):
+            poller.register(file, select.POLLIN)
+        if self._signals in dict(poller.poll()):
+            self._handle_signals()
+
+    def _wait_alone(self) -> int:
+        while self._status is None:
+            self._wait()
+        return self._status
+
+    def _obey(self, order: dict[str, Any]) -> None:
+        if order["kind"] == "finish":
+            self._status = int(order["status"])
+        elif order["kind"] == "release":
+            self._let_go(order)
+        elif order["kind"] == "start" and self._release is None:
+            self._start(order)
+        elif order["kind"] == "rewind" and self._input_start is not None:
+            os.lseek(0, self._input_start, os.SEEK_SET)
+            self._report({"kind": "rewound"})
+
+    def _let_go(self, order: dict[str, Any]) -> None:
+        """Nobody supervises the command any more: from now on only pass on its signals and its status."""
+        if self._release is not None:
+            return
+        self._release = order
+        if not self._launches and not self._statuses and order.get("start"):
+            self._start({**order["start"], "launch": order["launch"]})
+        for pid, launch in self._launches.items():
+            for spare in (pid, *tree.descendants(pid)) if launch != order["launch"] else ():
+                tree.send(spare, _signal.SIGKILL)
+        if order["launch"] not in self._launches.values():
+            self._pass_status_on(self._statuses.get(order["launch"], 1))
+
+    def _pass_status_on(self, status: int) -> None:
+        assert self._release is not None
+        status = status or int(self._release.get("failed", False))
+        if self._is_keeper:
+            self._channel.send({"kind": "ended", "status": status}, wait=True)
+        else:
+            self._status = status
+
+    def _end_job(self) -> int | None:
+        relays = self.take_over_output()
+        from . import leftovers, rescue
+
+        rescue.wait_for_saves(self._directory)
+        if self._is_keeper:
+            leftovers.kill_job(os.getpid(), self._directory, spared=relays)
             rescue.settle(self._directory)
             return None
+        # The keeper sees to the rest, and knows whether this command was detached.
+        leftovers.kill(lambda: leftovers.own_processes(tree.descendants(os.getpid()), self._directory))
+        rescue.settle(self._directory)
+        self._release = {"launch": next(iter(self._launches.values()), "")}
+        self._reap()
+        return self._wait_alone() if self._release["launch"] in self._launches.values() else self._status
+
+    def _report(self, event: dict[str, Any]) -> None:
+        if self._release is None:
+            self._channel.send(event, wait=True)
 
     def _handle_signals(self) -> None:
         for number in os.read(self._signals, 256):
-            if number != _signal.SIGCHLD and self._reports_signals:
-                self._channel.send(
-                    {"kind": "signal", "signal": number, "delivered": False, "from_script": True}, wait=True
-                )
-        self._reap(report=True)
+            if number == _signal.SIGCHLD or self._is_keeper:
+                continue
+            self._report({"kind": "signal", "signal": number, "delivered": False, "from_script": True})
+            for pid in self._launches if self._release is not None else ():
+                tree.send(pid, number)
+        self._reap()
 
-    def _reap(self, report: bool) -> None:
+    def _reap(self) -> None:
         while True:
             try:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -99,11 +166,17 @@ class Holder:
                 return
             if not pid:
                 return
-            event = {"kind": "child_exit", "child": pid, "status": children.exit_status(status)}
+            status = children.exit_status(status)
             if pid in self._launches:
-                event.update(kind="exited", launch=self._launches.pop(pid))
-            if report:
-                self._channel.send(event, wait=True)
+                self._note_exit(self._launches.pop(pid), pid, status)
+            else:
+                self._report({"kind": "child_exit", "child": pid, "status": status})
+
+    def _note_exit(self, launch: str, pid: int | None, status: int) -> None:
+        self._statuses[launch] = status
+        self._report({"kind": "exited", "launch": launch, "child": pid, "status": status})
+        if self._release is not None and launch == self._release["launch"] and pid is not None:
+            self._pass_status_on(status)
 
     def _start(self, order: dict[str, Any]) -> None:
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, self._handled)
@@ -116,10 +189,11 @@ class Holder:
             self._become(order, mask)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         if pid < 0:
-            self._channel.send({"kind": "exited", "launch": order["launch"], "child": None, "status": 126}, wait=True)
+            self._note_exit(order["launch"], None, 126)
         else:
             self._launches[pid] = order["launch"]
-            self._channel.send({"kind": "started", "launch": order["launch"], "child": pid}, wait=True)
+            rewinds = self._input_start is not None
+            self._report({"kind": "started", "launch": order["launch"], "child": pid, "rewinds": rewinds})
 
     def _become(self, order: dict[str, Any], mask: set[int]) -> NoReturn:
         try:
@@ -133,6 +207,16 @@ class Holder:
             sys.stderr.flush()
         finally:
             os._exit(127)
+
+
+def _offset_of_input() -> int | None:
+    """Where the first attempt begins to read, if standard input is a regular file. All attempts share the offset."""
+    import stat
+
+    try:
+        return os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(os.fstat(0).st_mode) else None
+    except OSError:
+        return None
 
 
 def _join_group(group: int) -> None:

@@ -26,9 +26,9 @@ class _Socket(_socket.socket):
 
 
 class Channel:
-    def __init__(self, socket: _socket.socket) -> None:
+    def __init__(self, socket: _socket.socket, unread: bytes = b"") -> None:
         self.socket = socket
-        self._unread = b""
+        self._unread = unread
         self._unsent = b""
         self._lock = _thread.RLock()  # a signal handler may emit while its own thread is sending
 

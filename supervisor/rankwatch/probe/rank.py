@@ -32,7 +32,8 @@ def become_rank(rank: int | None = None, world_size: int | None = None, launched
     awake = state.role == "rank"
     if awake and _trains and (rank is None or (rank, world_size) == (state.rank, state.world_size)):
         return
-    if not awake and not launched and _is_helper(rank, world_size):
+    # The folder goes with the supervisor, which a detached process may outlive.
+    if not awake and not launched and (_is_helper(rank, world_size) or not os.path.isdir(state.directory)):
         _helper = os.getpid()
         return
     _trains = not launched
@@ -67,8 +68,7 @@ def rank_above() -> tuple[int, int] | None:
                 number, world_size = map(int, note.read().split())
             return number, world_size
         except (OSError, ValueError):
-            fields = tree.stat_fields(pid)
-            pid = int(fields[1]) if fields else 0
+            pid = tree.parent_of(pid)
     return None
 
 

@@ -1,8 +1,7 @@
-"""Find and end the processes below one, through /proc. The supervisor uses this too."""
+"""Find and inspect the processes below one, through /proc. The supervisor uses this too."""
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
 import time
 
@@ -10,31 +9,90 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Callable, Container
 
-_KILL_WAIT = 4.0
+_PF_FORKNOEXEC = 0x40
 
 
-def stat_fields(pid: int) -> list[bytes]:
-    """/proc/PID/stat from the state onward, so field N of proc(5) has index N - 3. Empty once it is gone."""
+def read(pid: int, name: str) -> bytes:
+    """A file of /proc/PID; empty once the process is gone."""
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            return file.read().rpartition(b")")[2].split()
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
     except OSError:
-        return []
+        return b""
 
 
-def program_of(pid: int) -> str:
+def link(pid: int, name: str) -> str:
     try:
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        return os.readlink(f"/proc/{pid}/{name}")
     except OSError:
         return ""
 
 
-def command_of(pid: int) -> list[str]:
+def _list(pid: int, folder: str) -> list[str]:
     try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+        return os.listdir(f"/proc/{pid}/{folder}")
     except OSError:
         return []
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """/proc/PID/stat from the state onward, so field N of proc(5) has index N - 3. Empty once it is gone."""
+    return read(pid, "stat").rpartition(b")")[2].split()
+
+
+def _stat_number(pid: int, index: int) -> int:
+    fields = stat_fields(pid)
+    return int(fields[index]) if fields else 0
+
+
+def parent_of(pid: int) -> int:
+    return _stat_number(pid, 1)
+
+
+def group_of(pid: int) -> int:
+    return _stat_number(pid, 2)
+
+
+def session_of(pid: int) -> int:
+    return _stat_number(pid, 3)
+
+
+def is_fork(pid: int) -> bool:
+    """It still runs its parent's program."""
+    return bool(_stat_number(pid, 6) & _PF_FORKNOEXEC)
+
+
+def age_of(pid: int) -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - _stat_number(pid, 19) / os.sysconf("SC_CLK_TCK")
+
+
+def program_of(pid: int) -> str:
+    return os.path.basename(link(pid, "exe"))
+
+
+def command_of(pid: int) -> list[str]:
+    return [os.fsdecode(word) for word in read(pid, "cmdline").split(b"\0")[:-1]]
+
+
+def threads_of(pid: int) -> list[int]:
+    return list(map(int, _list(pid, "task")))
+
+
+def open_files(pid: int) -> list[str]:
+    return [link(pid, f"fd/{number}") for number in _list(pid, "fd")]
+
+
+def handles(pid: int, signal: int) -> bool:
+    return is_in_mask(pid, b"SigCgt", signal)
+
+
+def ignores(pid: int, signal: int) -> bool:
+    return is_in_mask(pid, b"SigIgn", signal)
+
+
+def is_in_mask(pid: int, name: bytes, signal: int) -> bool:
+    mask = read(pid, "status").partition(b"\n" + name + b":")[2].split()[:1]
+    return bool(mask and int(mask[0], 16) >> (signal - 1) & 1)
 
 
 def is_running(pid: int) -> bool:
@@ -56,18 +114,7 @@ def child_lister() -> Callable[[int], list[int]]:
 
 
 def _listed_children(pid: int) -> list[int]:
-    found: list[int] = []
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return found
-    for thread in threads:
-        try:
-            with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as file:
-                found.extend(map(int, file.read().split()))
-        except OSError:
-            continue
-    return found
+    return [int(child) for thread in threads_of(pid) for child in read(pid, f"task/{thread}/children").split()]
 
 
 def descendants(pid: int, without: Container[int] = ()) -> list[int]:
@@ -84,18 +131,3 @@ def send(pid: int, signal: int) -> None:
         os.kill(pid, signal)
     except OSError:
         return  # it has just ended, or has become another user's
-
-
-def kill_descendants(pid: int) -> None:
-    """Kill until none is left, or the kernel has had long enough to let them go."""
-    deadline = time.monotonic() + _KILL_WAIT
-    empty_looks = 0
-    # Two looks, since a process that is being re-parented can slip past one.
-    while empty_looks < 2:
-        left = descendants(pid)
-        empty_looks = 0 if left else empty_looks + 1
-        if left and time.monotonic() > deadline:
-            return
-        for process in left:
-            send(process, _signal.SIGKILL)
-        time.sleep(0.002 if left else 0)

@@ -15,7 +15,15 @@ from typing import Callable
 from rankwatch.model import SCHEMA, Json, Report
 from rankwatch.redaction import Redactor
 from rankwatch.report.journal import History
-from rankwatch.report.run_folder import HEARTBEAT, JOURNAL, OLDER_JOURNAL, REPORT, STATE, make_run_folder, read_history
+from rankwatch.report.run_folder import (
+    HEARTBEAT,
+    JOURNAL,
+    OLDER_JOURNAL,
+    REPORT,
+    STATE_FILES,
+    make_run_folder,
+    read_history,
+)
 
 JOURNAL_LIMIT = 8 << 20  # bytes of events; then the journal becomes the older one
 _MOST_QUEUED = 20_000
@@ -90,7 +98,7 @@ class Recorder:
             if events:
                 self._try(self._append, events)
             for name, content in files.items():
-                if not self._try(self._replace, name, content) and name == STATE:
+                if not self._try(self._replace, name, content) and name in STATE_FILES:
                     with self._lock:  # try again with the next batch: its writer will not, until it changes
                         self._files.setdefault(name, content)
             for _ in batch:
@@ -135,16 +143,16 @@ class Recorder:
         return "".join(line + "\n" for line in encoded).encode()
 
     def _replace(self, name: str, content: Callable[[], Json]) -> None:
-        data = self.redactor.data(content(), is_state=name == STATE)
+        data = self.redactor.data(content(), is_state=name in STATE_FILES)
         text = json.dumps(data, indent=2 if name == REPORT else None, default=str)
         draft = self.folder / f".{name}.new"
         with open(draft, "w", opener=_private) as file:
             file.write(text + "\n")
-            if name == STATE:  # a requeue after a power cut goes on from it
+            if name in STATE_FILES:  # a requeue after a power cut goes on from it
                 file.flush()
                 _sync(file.fileno())
         draft.replace(self.folder / name)
-        if name == STATE:
+        if name in STATE_FILES:
             folder = os.open(self.folder, os.O_RDONLY)
             try:
                 _sync(folder)

@@ -18,6 +18,7 @@ JOURNAL = "journal.jsonl"
 OLDER_JOURNAL = "journal.1.jsonl"
 REPORT = "report.json"
 STATE = "state.json"
+STATE_FILES = (STATE, "state.copy.json")  # alike, so that either may be damaged
 STATUS_FILE = "status.json"
 SERIES_FILE = "series.json"
 NODES = "nodes"

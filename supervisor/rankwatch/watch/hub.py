@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import resource
 import select
 import selectors
 import socket
@@ -23,6 +24,7 @@ _LONGEST_MESSAGE = 16 << 20
 _SEND_TIMEOUT = 2.0
 _PF_EXITING = 0x4
 _TIDY_INTERVAL = 60.0
+_FILES_KEPT_FREE = 16  # for /proc, the run folder and imports
 
 
 class Connection:
@@ -34,9 +36,15 @@ class Connection:
         self.unread = b""
         self._lock = threading.Lock()
 
-    def send(self, kind: str, **fields: object) -> None:
+    def send(self, kind: str, **fields: object) -> bool:
         with self._lock, contextlib.suppress(OSError):  # a peer that is gone is noticed by reading
             self.socket.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+            return True
+        return False
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
 
 
 class Hub:
@@ -73,6 +81,14 @@ class Hub:
     def knows(self, pid: int) -> bool:
         return pid in self._by_pid
 
+    def hang_up(self) -> None:
+        """Nothing will be read any more, so no launcher or new command must wait for an answer."""
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self._directory, SOCKET_NAME))
+        for connection in self._open:
+            if connection.identity.get("role") == "launcher":
+                connection.hang_up()
+
     def poll(self, timeout: float) -> None:
         if self._closed:
             waited = time.monotonic() - max(self._closed.values())
@@ -94,6 +110,9 @@ class Hub:
             except OSError:  # out of file descriptors: try again when some are free
                 time.sleep(0.05)
                 return
+            if peer.fileno() >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _FILES_KEPT_FREE:
+                peer.close()  # that process goes on unwatched
+                continue
             credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
             self.add(peer, struct.unpack("3i", credentials)[0])
 
@@ -135,6 +154,8 @@ class Hub:
             connection.identity.update(role="rank", rank=message["rank"])
         elif message["kind"] in ("exited", "child_exit") and message["child"] != connection.pid:
             self._hear_out(message["child"])
+        elif message["kind"] == "signal_sent" and connection.deliver and connection.identity.get("role") == "launcher":
+            connection.send("wait")  # for its stage's leave
         if connection.deliver is None:
             self._introduce(connection, message)
         self._deliver(connection, message)

@@ -53,6 +53,7 @@ class Process:
     pause_until: float = 0.0  # from `expect_pause`
     exception: Event | None = None
     exiting: bool = False  # the script has ended and the interpreter is shutting down
+    cleaned_up_at: float | None = None  # when its threads had ended and its last exit handler had run
     signals: dict[int, float] = field(default_factory=dict)  # sent by us or its launcher, and when
     gone_at: float | None = None
     status: int | None = None  # the exit code, or minus the signal's number
@@ -156,6 +157,8 @@ class AttemptState:
         elif kind == "exiting":
             process.exiting = True
             process.status = event["status"] & 0xFF if isinstance(event.get("status"), int) else process.status
+        elif kind == "cleaned_up":
+            process.cleaned_up_at = event["at"]
         elif kind == "gone":
             process.dump = event.get("dump", "")
             self._ended(process.pid, event.get("status"), event["at"])
