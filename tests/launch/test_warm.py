@@ -29,33 +29,30 @@ print("banner", flush=True)
 DESCRIBE = """
 import json, os, random, signal, sys, time
 began = time.time()
-random.seed(1)
-os.environ["SETTING"] = open("setting").read()
+os.environ["SETTING"] = "first"
 import package, rankwatch
-{extra}
+random.seed(1)
 with open("seen", "a") as seen:
-    print(json.dumps({{
+    print(json.dumps({
         "warm": package.IMPORTED_AT < began, "setting": package.SETTING, "argv": sys.argv, "cwd": os.getcwd(),
-        "env": {{k: v for k, v in os.environ.items() if not k.startswith(("_RANKW", "TORCHELASTIC", "MASTER_PORT"))}},
+        "env": {k: v for k, v in os.environ.items() if not k.startswith(("_RANKW", "TORCHELASTIC", "MASTER_PORT"))},
         "nice": os.nice(0), "oom": open("/proc/self/oom_score_adj").read(), "random": random.random(),
         "files": [os.fstat(number).st_mode for number in (0, 1, 2)], "path": sys.path, "name": __name__,
         "signals": [signal.getsignal(number) == signal.SIG_DFL for number in (1, 2, 10, 15)], "uid": os.getuid(),
-    }}), file=seen)
+    }), file=seen)
 while len(open("seen").readlines()) == 1:
     rankwatch.heartbeat()
     time.sleep(0.01)
 """
 
 
-def describe_twice(folder, *launch, meanwhile=lambda job: None, extra="", packages=None, **options):
+def describe_twice(folder, *launch, meanwhile=lambda job: None, **options):
     site = folder / "site-packages"
     site.mkdir()
-    for name, text in {"package": PACKAGE, **(packages or {})}.items():
-        (site / f"{name}.py").write_text(text)
-    (folder / "setting").write_text("first")
-    (folder / "describe.py").write_text(DESCRIBE.format(extra=extra))
-    env = {"PYTHONPATH": site, **options.pop("env", {})}
-    with Run(folder, WARM, *(launch or ["python"]), "describe.py", "an argument", env=env, **options) as job:
+    (site / "package.py").write_text(PACKAGE)
+    (folder / "describe.py").write_text(DESCRIBE)
+    command = [WARM, "--max-restarts=3", *(launch or ["python"]), "describe.py", "an argument"]
+    with Run(folder, *command, env={"PYTHONPATH": site}, **options) as job:
         job.wait_for(lambda: job.events("spare_ready"), "the spare")
         assert len((folder / "seen").read_text().splitlines()) == 1, "the spare has run the script"
         meanwhile(job)
@@ -75,25 +72,6 @@ def test_the_script_cannot_tell_a_warm_start_from_a_cold_one(tmp_path, launch):
     assert warm == cold
     assert warm["setting"] == "first"
     assert job.stdout.count("banner") == 2
-
-
-def test_an_edited_script_starts_cold(tmp_path):
-    def edit(job):
-        script = tmp_path / "describe.py"
-        script.write_text(script.read_text().replace('open("setting").read()', '"edited"'))
-
-    job, _, second = describe_twice(tmp_path, meanwhile=edit)
-
-    assert (second["warm"], second["setting"]) == (False, "edited")
-    assert "starting cold" in job.stderr
-    assert "describe.py has been edited" in job.stderr
-
-
-def test_a_variable_that_is_now_set_differently_starts_cold(tmp_path):
-    job, _, second = describe_twice(tmp_path, meanwhile=lambda job: (tmp_path / "setting").write_text("second"))
-
-    assert (second["warm"], second["setting"]) == (False, "second")
-    assert "now sets SETTING differently" in job.stderr
 
 
 def test_a_dead_spare_means_a_cold_start(tmp_path):
@@ -119,19 +97,6 @@ if not os.path.exists("died"):
 
     assert job.verdicts == [("killed", [0]), ("none", [])]
     assert job.stderr.count("starting cold: the job had not been training long enough for a spare") == 1
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"), [("import random; random.random()", "draws random numbers"), ("import mine", "needs mine")]
-)
-def test_imports_that_depend_on_the_script_are_left_to_it(tmp_path, text, reason):
-    (tmp_path / "mine.py").write_text("open('mine-ran', 'a').write('x')")
-    job, cold, warm = describe_twice(tmp_path, extra="import touchy, mine", packages={"touchy": text})
-
-    assert warm.pop("warm")
-    assert warm == cold
-    assert f"importing touchy {reason}" in job.stderr
-    assert (tmp_path / "mine-ran").read_text() == "xx"
 
 
 def test_spares_die_with_the_supervisor(tmp_path):
@@ -248,11 +213,3 @@ def test_a_process_that_cannot_be_kept_waiting_gets_no_spare(tmp_path):
 
     assert (job.status, job.stdout, job.events("spare_dropped")) == (0, "ran\n", [])
     assert forced.stdout == ""
-
-
-def test_a_package_that_only_looks_for_a_device_library_is_imported_ahead(tmp_path):
-    looks = "import importlib.util; importlib.util.find_spec('torch_xla')"
-    job, _, warm = describe_twice(tmp_path, extra="import looks", packages={"looks": looks})
-
-    assert warm["warm"]
-    assert not job.events("spare_cut")

@@ -1,21 +1,22 @@
-"""Warm restart, the supervisor's side: when to keep a spare, when to drop it, and whether it may be used."""
+"""Warm restart, the supervisor's side: when to keep a spare, whether it may be used, and when to give up on it."""
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import signal
+import time
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, cast
 
+from rankwatch.diagnose import failures
 from rankwatch.feature import Feature, Job
 from rankwatch.launch.command import Command
-from rankwatch.model import Json, Verdict
+from rankwatch.launch.start_clock import StartClock
+from rankwatch.model import Json, StackGroup, Verdict
 from rankwatch.probe import state, tree
 from rankwatch.probe.warm.recipe import differences, differing_variable
 from rankwatch.recover.plan import Plan
-from rankwatch.text import size
+from rankwatch.text import duration, size
 from rankwatch.watch.cgroups import MemoryScope
 from rankwatch.watch.memory_shares import resident_size
 from rankwatch.watch.state import Event
@@ -29,6 +30,7 @@ _MOST_LOST = 3
 _LARGEST_IMPORTS = 1 << 30  # bytes; what a process holds beyond this is data, which its spare does not have
 _SHARE_KEPT_FREE = 0.25
 _SHARE_UNDER_PRESSURE = 0.15
+_MOST_STACKS = 4
 
 
 @dataclass
@@ -36,8 +38,29 @@ class _Spare:
     launch: str
     command: Command
     recipes: list[Json]
+    began: float
     pid: int | None = None
-    ready: set[int] = field(default_factory=set)
+    waiting: set[int] = field(default_factory=set)  # its processes, until each has been released
+    ready: set[int] = field(default_factory=set)  # those that have done their imports
+    left: str = ""  # why it leaves some imports to the script
+    release: Json | None = None  # what its first process is to be told, once that listens
+
+    @property
+    def is_importing(self) -> bool:
+        return bool(self.waiting - self.ready)
+
+    def apply(self, event: Event) -> bool:
+        """Returns whether the event is the death of a process that was still waiting."""
+        kind = event["kind"]
+        if kind == "spare_waiting_sample":
+            self.waiting.update(event.get("ranks", ()))
+        elif kind == "spare_ready_sample":
+            self.ready.add(event["pid"])
+            self.left = self.left or event.get("left", "")
+        elif kind in ("spare_left_sample", "started_cold"):
+            self.waiting.difference_update(event.get("spares", [event["pid"]]))
+        is_end = kind in ("exited", "child_exit", "gone", "spare_failed_sample")
+        return is_end and event.get("child", event.get("pid")) in self.waiting
 
 
 def has_room(available: int, limit: int, needed: int) -> bool:
@@ -61,17 +84,23 @@ class Spares(Feature):
         self._next_try = 0.0
         self._lost = 0
         self._said: set[str] = set()
+        self._released: _Spare | None = None  # what this attempt started from
+        self._clock = StartClock()
+        self._is_starting = self._is_late = self._retries_cold = False
 
     def attempt_started(self) -> None:
         self._recipes, self._next_try, self._lost = None, 0.0, 0
         self._why_cold = "the job had not been training long enough for a spare"
+        self._clock.begin(self.job.attempt.started)
+        self._is_starting, self._is_late, self._retries_cold = True, False, False
 
     def tick(self, now: float) -> None:
+        if self._is_starting:
+            self._watch_start(now)
         if self._spare is not None:
             status = self._memory.status() if self._auto else None
             if status is not None and is_under_pressure(status.available, status.limit):
                 self._drop(f"only {size(status.available)} of memory was left, so the spare was dropped", now)
-                self.job.say(self._why_cold)
         elif self._wanted and now >= self._next_try and self._is_training(now):
             self._next_try = now + _RETRY_AFTER
             obstacle = self._obstacle()
@@ -89,6 +118,16 @@ class Spares(Feature):
         elif event["kind"] == "started_cold":
             rank = event["rank"] if event["rank"] is not None else event.get("local_rank")
             self.job.say(f"{'a rank' if rank is None else f'local rank {rank}'} starts cold: {event['reason']}")
+        elif event["kind"] == "fault" and self._spare is not None:
+            for pid in self._spare.ready:
+                self.job.ask(pid, "check_files")
+        elif event["kind"] == "warm_start_differs":
+            summary = f"The warm start could have differed from a cold one: {event['reason']}."
+            self._retry_cold(Verdict("unknown", [event["rank"] or 0], summary))
+        if self._released is not None and self._released.waiting:
+            if self._released.apply(event):
+                self._retry_cold(Verdict("killed", summary="The spare died before it had taken over."))
+            self._pass_release(self._released)
 
     def on_other_launch(self, event: Event) -> None:
         spare, kind = self._spare, event["kind"]
@@ -97,36 +136,38 @@ class Spares(Feature):
                 tree.send(event["child"], signal.SIGKILL)
         elif kind == "started":
             spare.pid = event["child"]
+            spare.waiting.add(event["child"])
             self._stage.spared.add(event["child"])
-        elif kind == "spare_ready_sample":
-            spare.ready.add(event["pid"])
-            if len(spare.ready) == len(spare.recipes) + (self.job.command.kind == "launcher"):
-                self.job.emit("spare_ready", pids=sorted(spare.ready))
-        elif kind == "spare_cut_sample" and event["reason"] not in self._said:
-            self._said.add(event["reason"])
-            self.job.emit("spare_cut", reason=event["reason"])
-            self.job.say(f"warm restart leaves some imports to the script: {event['reason']}")
-        elif kind in ("exited", "spare_failed_sample") or (kind == "gone" and event["pid"] in spare.ready):
+        elif spare.apply(event) or kind == "exited":
             self._lost += 1
             self._drop(f"the spare has died{': ' + event['reason'] if 'reason' in event else ''}", event["at"])
+        elif kind == "spare_ready_sample" and len(spare.ready) == len(spare.recipes) + (
+            self.job.command.kind == "launcher"
+        ):
+            self.job.emit("spare_ready", pids=sorted(spare.ready))
+            if spare.left:
+                self.job.emit("spare_cut", reason=spare.left)
 
     def refine(self, verdict: Verdict) -> Verdict:
         if self._auto and verdict.cause == "host_oom":
             self.job.memory["short_of_memory"] = True
         return verdict
 
+    def prepare(self, verdict: Verdict, plan: Plan) -> None:
+        """The verdict may be another node's."""
+        if self._retries_cold or verdict.details.get("warm_start"):
+            plan.planned = True
+            self._drop("the warm start has failed", 0.0)
+
     def start_attempt(self, plan: Plan) -> str | None:
-        spare = self._spare
+        spare, self._released = self._spare, None
         if spare is not None:
             command = self._stage.command_for(plan, spare.launch)
             objection = self._objection(spare, command)
-            if objection is None and spare.pid is not None:
-                self._spare = None
-                self._stage.spared.discard(spare.pid)
-                self.job.emit("started", child=spare.pid, warm=True)
+            if objection is None:
                 self._release(spare, command)
                 return spare.launch
-            self._drop(objection or "the spare had only just been started", 0.0)
+            self._drop(objection, 0.0)
         if self._wanted and self._why_cold:
             self.job.say(f"starting cold: {self._why_cold}")
         return None
@@ -134,10 +175,58 @@ class Spares(Feature):
     def finished(self) -> None:
         self._drop("", 0.0)
 
+    # From the release to the first step.
+
     def _release(self, spare: _Spare, command: Command) -> None:
-        assert spare.pid is not None
+        self._spare, self._released = None, spare
+        self._stage.spared.discard(spare.pid or 0)
+        self.job.emit("started", child=spare.pid, warm=True)
         changes = differences(spare.command.env, command.env)
-        self.job.ask(spare.pid, "release", argv=command.argv, changes=changes, old_length=len(spare.command.argv))
+        spare.release = {"argv": command.argv, "changes": changes, "old_length": len(spare.command.argv)}
+        self._pass_release(spare)
+        if spare.is_importing:
+            self.job.say("the spare is still importing; the restart goes on once it has finished")
+        elif spare.left and spare.left not in self._said:
+            self._said.add(spare.left)
+            self.job.say(f"warm restart leaves some imports to the script: {spare.left}")
+
+    def _pass_release(self, spare: _Spare) -> None:
+        """Only once it is ready: until then it may start again, and would lose what it had been sent."""
+        if spare.release is not None and spare.pid in spare.ready:
+            self.job.ask(spare.pid, "release", **spare.release)
+            spare.release = None
+
+    def _watch_start(self, now: float) -> None:
+        attempt, clock, spare = self.job.attempt, self._clock, self._released
+        if attempt.first_step_at is not None or self._has_heartbeat():
+            clock.arrive(attempt.first_step_at or now)
+            self._is_starting = False
+        elif clock.slowest is not None:
+            excused = [max(rank.progress_at or 0.0, rank.pause_until) for rank in attempt.live_ranks]
+            clock.tick(now, self._stage.processes(), now if self.job.output_blocked else max(excused, default=0.0))
+            late = f"has taken no step in {duration(now - attempt.started)}"
+            late += f", where an earlier start took {duration(clock.slowest)}"
+            if spare is not None and clock.is_overdue(spare.is_importing):
+                still = " Its spare was still importing." if spare.is_importing else ""
+                self._retry_cold(Verdict("hang", [], f"The warm start {late}.{still}", "medium", stacks=self._stacks()))
+            elif clock.is_far_slower(now - attempt.started) and not self._is_late:
+                self._is_late = True
+                self.job.say(f"the restart {late}; still waiting")
+
+    def _stacks(self) -> list[StackGroup]:
+        ranks = [(number, rank) for number, rank in self.job.attempt.ranks.items() if rank.alive][:_MOST_STACKS]
+        stacks = [StackGroup([number], "starting", self.job.stack_of(rank.pid)) for number, rank in ranks]
+        return [stack for stack in stacks if stack.frames]
+
+    def _retry_cold(self, verdict: Verdict) -> None:
+        attempt = self.job.attempt
+        if attempt.fault_at is None and not failures.faults(attempt) and self.job.stop_signal is None:
+            verdict.notes.append("It is tried again cold, which uses up no restart.")
+            verdict.details.update(warm_start=True, blocked=[])
+            self._retries_cold = True
+            self.job.end_attempt(verdict)
+
+    # Keeping a spare.
 
     def _ranks(self) -> list[int]:
         """The ranks that the command starts itself, or is."""
@@ -147,10 +236,13 @@ class Spares(Feature):
             rank.pid for rank in attempt.live_ranks if (rank.parent if is_launcher else rank.pid) == attempt.root_pid
         ]
 
+    def _has_heartbeat(self) -> bool:
+        return any(rank.pulse.get("progress", {}).get("beats") for rank in self.job.attempt.live_ranks)
+
     def _is_training(self, now: float) -> bool:
         attempt = self.job.attempt
         began = attempt.first_step_at
-        if began is None and any(rank.pulse.get("progress", {}).get("beats") for rank in attempt.live_ranks):
+        if began is None and self._has_heartbeat():
             began = attempt.started
         return began is not None and now - began >= (_AUTO_AFTER if self._auto else 0.0)
 
@@ -186,31 +278,29 @@ class Spares(Feature):
             return
         launch = self._stage.new_launch()
         command = self._stage.command_for(self.job.attempt.plan.follow_up(), launch)
-        self._spare = _Spare(launch, command, recipes)
+        self._spare = _Spare(launch, command, recipes, time.monotonic())
         order = json.dumps({"recipes": str(path)})
         self._stage.order_start(replace(command, env={**command.env, state.SPARE: order}), launch)
 
     def _objection(self, spare: _Spare, command: Command) -> str | None:
-        if spare.pid is not None and not all(map(tree.is_running, {spare.pid, *spare.ready})):
-            return "the spare has died"
-        if spare.pid is not None and not self._stage.run.hub.knows(spare.pid):
+        if spare.pid is None:
             return "the spare had only just been started"
-        if variable := differing_variable(spare.command.env, command.env):
-            return f"{variable} has changed"
-        # An edit may have changed what is imported, or the variables that are set before it.
-        started = min(recipe["started"] for recipe in spare.recipes)
-        for source in sorted({source for recipe in spare.recipes for source in recipe["sources"]}):
-            with contextlib.suppress(OSError):
-                if os.stat(source).st_ctime <= started:
-                    continue
-            return f"{source} has been edited"
-        return None
+        if not all(map(tree.is_running, spare.waiting)):
+            return "the spare has died"
+        if any(tree.stat_fields(pid)[:1] in ([b"T"], [b"t"]) for pid in spare.waiting):
+            return "the spare has been stopped"
+        # It has shared the processors with the job, so it gets far longer than a start.
+        importing_for = time.monotonic() - spare.began
+        if spare.is_importing and self._clock.is_far_slower(importing_for / 2):
+            return f"the spare was still importing after {duration(importing_for)}"
+        variable = differing_variable(spare.command.env, command.env)
+        return f"{variable} has changed" if variable else None
 
     def _drop(self, reason: str, now: float) -> None:
         spare, self._spare = self._spare, None
         self._why_cold, self._next_try = reason, now + _RETRY_AFTER
         if spare is not None and spare.pid is not None:
             self._stage.spared.discard(spare.pid)
-            for pid in {spare.pid, *tree.descendants(spare.pid), *filter(tree.is_running, spare.ready)}:
+            for pid in {spare.pid, *tree.descendants(spare.pid), *filter(tree.is_running, spare.waiting)}:
                 tree.send(pid, signal.SIGKILL)
             self.job.emit("spare_dropped", reason=reason)

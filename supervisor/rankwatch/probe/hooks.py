@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any, Callable
+    from typing import Any, Callable, Iterable
 
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 _reported: set[str] = set()
@@ -38,6 +38,13 @@ def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
     _waiting.setdefault(name, []).append(action)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+
+def note_imported(names: Iterable[str]) -> None:
+    """These modules have appeared in `sys.modules` without being loaded."""
+    for name in _waiting.keys() & names:
+        for action in _waiting.pop(name):
+            attempt(action, sys.modules[name])
 
 
 def wrap(owner: Any, name: str, make_wrapper: Callable[[Any], Any]) -> None:

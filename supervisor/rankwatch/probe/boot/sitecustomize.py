@@ -19,6 +19,8 @@ def _start_probe() -> None:
     package.__spec__.submodule_search_locations = [folder]
     sys.modules[_PACKAGE] = package
     try:
+        if "_RANKWATCH_SPARE" in os.environ:  # before another `sitecustomize` can print
+            __import__(_PACKAGE + ".warm.streams", fromlist=["divert"]).divert()
         __import__(_PACKAGE + ".entry", fromlist=["start"]).start()
     except Exception as error:
         sys.stderr.write(f"rankwatch: the probe could not start in process {os.getpid()}: {error!r}\n")

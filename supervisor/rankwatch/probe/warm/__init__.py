@@ -1,6 +1,7 @@
 """Warm restart: a spare launcher and spare ranks that have done their imports, and wait.
 
-A live rank notes what it imports (`recipe`). A spare does the same imports before any of its program runs
-(`preload`), and waits (`spare`). Once released, the launcher runs as usual, with the job's real options and
-rendezvous, and is handed the waiting ranks in place of the ones that it asks for (`adoption`).
+A live rank notes what it imports, and at which line (`recipe`). A spare reads what the script does before each of
+those lines (`prelude`), does the imports that this cannot affect (`preload`) without touching anything outside itself
+(`sandbox`), and waits (`spare`). Once released, the launcher runs as usual and is handed the waiting ranks in place of
+the ones that it asks for (`adoption`). The script finds each import only when it asks for it (`replay`).
 """

@@ -5,12 +5,15 @@ from __future__ import annotations
 import array
 import json
 import os
+import posix
+import signal
 import socket
 import subprocess
 import sys
 from typing import Any
 
 from .. import commands, hooks, link, state
+from . import streams
 from .recipe import differing_variable
 
 _TORCHRUN = (
@@ -35,9 +38,13 @@ class SpareRank:
             recipe["argv"],
             executable=recipe["executable"],
             env={**recipe["env"], **ours, state.LAUNCHER_PID: str(os.getpid()), state.SPARE: own_order},
+            stdin=streams.real[0],
+            stdout=streams.real[1],
+            stderr=streams.real[2],
             pass_fds=[theirs.fileno()],
             start_new_session=recipe["own_session"],
         )
+        self.pid = self._process.pid
         theirs.close()
 
     def is_meant_by(self, argv: list[str], env: dict[str, str]) -> bool:
@@ -57,17 +64,19 @@ class SpareRank:
             return "the launcher starts it in a way that a spare cannot follow"
         return None
 
-    def release(self, argv: list[str], env: dict[str, str], streams: dict[int, int]) -> int:
-        release = {"argv": argv, "env": env, "old_length": len(self._recipe["argv"]), "streams": list(streams)}
-        files = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", streams.values()))] if streams else []
+    def release(self, argv: list[str], env: dict[str, str], chosen: dict[int, int]) -> int:
+        release = {"argv": argv, "env": env, "old_length": len(self._recipe["argv"]), "streams": list(chosen)}
+        files = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", chosen.values()))] if chosen else []
         self._socket.sendmsg([b" "], files)
         self._socket.sendall(json.dumps(release).encode())
         self._socket.close()
         self._process.returncode = 0  # the launcher's own Popen waits for it from here on
-        return self._process.pid
+        return self.pid
 
     def discard(self) -> None:
-        self._socket.close()  # it ends when it sees that
+        self._socket.close()
+        if self._process.poll() is None:
+            posix.kill(self.pid, signal.SIGKILL)  # `os.kill` would report it as a rank's end
 
 
 def start_ranks(order: dict[str, Any], recipes: list[dict[str, Any]]) -> list[SpareRank]:
@@ -122,8 +131,8 @@ def _release_one(ranks: list[SpareRank], request: dict[str, Any]) -> int | None:
     ranks.remove(rank)
     objection = rank.objection(request, env)
     if objection:
-        link.emit("started_cold", reason=objection, local_rank=env.get("LOCAL_RANK"))
+        link.emit("started_cold", reason=objection, local_rank=env.get("LOCAL_RANK"), spares=[rank.pid])
         rank.discard()
         return None
-    streams = {1: request["c2pwrite"], 2: request["errwrite"]}
-    return rank.release(argv, env, {number: file for number, file in streams.items() if file >= 0})
+    chosen = {1: request["c2pwrite"], 2: request["errwrite"]}
+    return rank.release(argv, env, {number: file for number, file in chosen.items() if file >= 0})

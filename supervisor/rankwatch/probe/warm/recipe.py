@@ -1,20 +1,25 @@
-"""What a spare must do to become like this rank: its command, its imports, and the variables set before each."""
+"""What a spare must do to become like this rank: its command, its imports, and where and how each was made."""
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
-import time
 
 from .. import commands, link, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any
 
+    # The script's own frames at an import, outermost first: [module, line].
+    Site = list[list[Any]]
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_OURS = (__name__.partition(".")[0], "sitecustomize")
 # These differ between any two launches, and are read when used, not at import.
-_LATE_VARIABLES = ("_RANKWATCH_", "RANKWATCH_CHECKPOINT", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_")
+LATE_VARIABLES = ("_RANKWATCH_", "RANKWATCH_CHECKPOINT", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_")
 
 
 def start_noting() -> None:
@@ -39,7 +44,7 @@ def differences(old: dict[str, str], new: dict[str, str]) -> dict[str, str | Non
 
 
 def differing_variable(old: dict[str, str], new: dict[str, str]) -> str | None:
-    return min((name for name in differences(old, new) if not name.startswith(_LATE_VARIABLES)), default=None)
+    return min((name for name in differences(old, new) if not name.startswith(LATE_VARIABLES)), default=None)
 
 
 def change_environment(changes: dict[str, str | None]) -> None:
@@ -54,7 +59,6 @@ class _ImportNotes:
     """A finder that finds nothing."""
 
     def __init__(self) -> None:
-        self._started = time.time()
         self._process = {
             "argv": list(commands.own_command()),
             "executable": os.readlink("/proc/self/exe"),
@@ -62,61 +66,152 @@ class _ImportNotes:
             "cwd": os.getcwd(),
             "own_session": os.getsid(0) == os.getpid(),
         }
+        self._main_thread = _thread.get_ident()
+        self._package = program_package()
         self._first_variables = dict(os.environ)
-        self._seen = self._raw_variables().copy()
-        self._variables: dict[str, str | None] = {}
-        self._imports: list[tuple[str, dict[str, str | None]]] = []
+        self._loading: Any = None  # the spec of the outermost package that was last seen being imported
+        self._seen: object = None
+        self._surroundings: list[dict[str, Any]] = []
+        self._imports: dict[str, dict[str, Any]] = {}
         self._noting = True
-
-    @staticmethod
-    def _raw_variables() -> dict[Any, Any]:
-        return getattr(os.environ, "_data", None) or dict(os.environ)  # comparing `_data` takes a microsecond
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if self._noting:
-            if self._raw_variables() != self._seen:
-                self._seen = self._raw_variables().copy()
-                self._variables = differences(self._first_variables, dict(os.environ))
-            self._imports.append((name, self._variables))
+            try:
+                self._note(name, sys._getframe(1))
+            except Exception:  # such as a working folder that is gone
+                self._noting = False
+
+    def _note(self, name: str, frame: FrameType) -> None:
+        # What a package imports comes with that package. Only torch's parts are of use without it.
+        nested = getattr(self._loading, "_initializing", False)
+        if nested and (not name.startswith("torch.") or self._loading.name.partition(".")[0] == "torch"):
+            return
+        importer = _module_being_loaded(frame)
+        if importer is not None and not is_own(importer.name, importer.origin or "", self._package):
+            if not nested:
+                self._loading, nested = importer, True
+                self._imports.get(importer.name, {})["begun"] = True
+            if not name.startswith("torch.") or importer.name.partition(".")[0] == "torch":
+                return
+        if not is_import(frame):
+            return
+        site = site_of(frame, self._package) if _thread.get_ident() == self._main_thread else []
+        self._imports.pop(name, None)  # it has been looked for in vain before
+        self._imports[name] = {"name": name, "site": site, "nested": nested, "surroundings": self._note_surroundings()}
+
+    def _note_surroundings(self) -> int:
+        filters = getattr(sys.modules.get("warnings"), "filters", None)
+        variables = getattr(os.environ, "_data", None) or os.environ  # copying `_data` takes a microsecond
+        now = (dict(variables), list(sys.path), os.getcwd(), filters and list(filters))
+        if now != self._seen:
+            self._seen = now
+            self._surroundings.append(
+                {
+                    "variables": differences(self._first_variables, dict(os.environ)),
+                    "path": [entry for entry in sys.path if isinstance(entry, str)],
+                    "cwd": now[2],
+                    "filters": filters and list(map(_describe_filter, filters)),
+                }
+            )
+        return len(self._surroundings) - 1
 
     def finish(self) -> dict[str, Any]:
         self._noting = False  # removing the finder could make the main thread skip another
         modules = dict(sys.modules)
-        program = commands.own_script()
         places = {name: place_of(module) for name, module in modules.items()}
-        own = {name.partition(".")[0] for name, place in places.items() if "." not in name and not _is_installed(place)}
-        own -= {__name__.partition(".")[0], "sitecustomize"}
-        own.add(program.partition(".")[0] if not os.path.isfile(program) else "__main__")  # with -m, even if installed
-        variants: list[dict[str, str | None]] = []
-        imports = []
-        for name, variables in self._imports:
-            if name in modules and name.partition(".")[0] not in own and not name.startswith("_rankwatch"):
-                if not variants or variants[-1] is not variables:
-                    variants.append(variables)
-                imports.append([name, len(variants) - 1])
-        sources = {place for name, place in places.items() if name.partition(".")[0] in own and os.path.isfile(place)}
+        own = {name for name, place in places.items() if "." not in name and is_own(name, place, self._package)}
+        imports = [
+            {**entry, "loaded": name in modules, "is_standard": is_standard_or_ours(name)}
+            for name, entry in dict(self._imports).items()
+            if name.partition(".")[0] not in (*own, *_OURS)
+        ]
         return {
             **self._process,
             "imports": imports,
-            "variables": variants,
-            "own_packages": sorted(own),
-            "sources": sorted(os.path.join(str(self._process["cwd"]), source) for source in sources),
+            "surroundings": self._surroundings,
+            "own": {name: place for name, place in places.items() if name.partition(".")[0] in own},
+            "packages": [name for name in places if "." not in name],
+            "main_names": [name for name in list(vars(modules["__main__"])) if not name.startswith("__")],
+            "program_name": sys.argv[0],
             "can_wait": state.reached_by_path,
-            "started": self._started,
         }
 
 
-def place_of(module: Any) -> str:
-    try:
-        attributes = object.__getattribute__(module, "__dict__")  # lazy modules import on any other access
-        return str(attributes.get("__file__") or next(iter(attributes.get("__path__") or ()), ""))
-    except Exception:
-        return ""
+def _describe_filter(entry: Any) -> list[Any]:
+    action, message, category, module, line = entry
+    patterns = [getattr(pattern, "pattern", pattern) for pattern in (message, module)]
+    return [action, f"{category.__module__}.{category.__qualname__}", *patterns, line]
 
 
-def _is_installed(place: str) -> bool:
-    return not place or place.startswith(_STANDARD_LIBRARY) or is_in_site_packages(place)
+# What a finder can tell from the stack.
+
+
+def is_import(finders_caller: FrameType) -> bool:
+    """Whether the module is being imported. `importlib.util.find_spec` asks the same finders only to look."""
+    frame: FrameType | None = finders_caller
+    while frame is not None and frame.f_code.co_name != "_find_spec":
+        frame = frame.f_back
+    return bool(frame and frame.f_back and frame.f_back.f_code.co_name == "_find_and_load_unlocked")
+
+
+def _module_being_loaded(frame: FrameType | None) -> Any:
+    while frame is not None and frame.f_code.co_name != "_load_unlocked":
+        frame = frame.f_back
+    return frame and frame.f_locals["spec"]
+
+
+def site_of(frame: FrameType | None, package: str) -> Site:
+    site = []
+    while frame is not None:
+        name = str(frame.f_globals.get("__name__"))
+        if is_own(name, str(frame.f_globals.get("__file__") or ""), package):
+            site.append([name, frame.f_lineno])
+        frame = frame.f_back
+    return site[::-1]
+
+
+# Whose a module is.
+
+
+def program_package() -> str:
+    """What `python -m` runs is the user's own, even if it is installed."""
+    program = commands.own_script()
+    return "" if os.path.isfile(program) else program.partition(".")[0]
+
+
+def is_own(name: str, place: str, package: str) -> bool:
+    top = name.partition(".")[0]
+    return top in ("__main__", package) or not (top in _OURS or _is_standard(place) or is_in_site_packages(place))
+
+
+def is_standard_or_ours(name: str) -> bool:
+    """For a module that is loaded."""
+    top = name.partition(".")[0]
+    place = place_of(sys.modules.get(top))
+    return top in (*_OURS, "__mp_main__") or (_is_standard(place) if place else top in sys.builtin_module_names)
+
+
+def _is_standard(place: str) -> bool:
+    return place in ("", "frozen", "built-in") or (
+        place.startswith(_STANDARD_LIBRARY) and not is_in_site_packages(place)
+    )
 
 
 def is_in_site_packages(place: str) -> bool:
     return "/site-packages/" in place or "/dist-packages/" in place
+
+
+def attributes_of(value: object) -> Any:
+    try:
+        return object.__getattribute__(value, "__dict__")  # lazy modules import on any other access
+    except AttributeError:
+        return {}
+
+
+def place_of(module: Any) -> str:
+    try:
+        attributes = attributes_of(module)
+        return str(attributes.get("__file__") or next(iter(attributes.get("__path__") or ()), ""))
+    except Exception:
+        return ""
