@@ -64,4 +64,4 @@ def cold_and_warm(request, tmp_path, monkeypatch):
         waited = {pid for spare in events_in(journal, "spare_ready") for pid in spare["pids"]}
         restarted = {rank["pid"] for rank in events_in(journal, "rank") if rank["attempt"] > 1}
         assert restarted and restarted <= waited
-        assert not events_in(journal, "started_cold", "spare_cut")
+        assert not events_in(journal, "started_cold", "warm_start_differs")

@@ -78,9 +78,6 @@ class Hub:
         if connection is not None:
             connection.send(kind, **fields)
 
-    def knows(self, pid: int) -> bool:
-        return pid in self._by_pid
-
     def hang_up(self) -> None:
         """Nothing will be read any more, so no launcher or new command must wait for an answer."""
         with contextlib.suppress(OSError):
