@@ -114,9 +114,11 @@ class CleanUp:
                 if rank.pulse.get("at", 0.0) >= self._asked_at - 1.0:  # or the requests would pile up unread
                     stage.ask(rank.pid, "pulse")
             self._asked_at = now
-        if live and not self._told and now - self._began > SURVIVOR_GRACE and stage.stop_signal is None:
-            self._told = True
-            stage.say(f"waiting for the clean-up of {name_ranks(rank.rank or 0 for rank in live)}")
+        if not self._told and now - self._began > SURVIVOR_GRACE and stage.stop_signal is None:
+            busy = [rank.rank or 0 for rank in live if rank.pid in stage.signalled or self._is_leaving(rank)]
+            self._told = bool(busy)
+            if busy:
+                stage.say(f"waiting for the clean-up of {name_ranks(busy)}")
 
     def _deadline(self, rank: Process) -> float:
         signalled_at = self._stage.signalled.get(rank.pid)
