@@ -86,12 +86,16 @@ def test_a_command_that_gets_no_thread_runs_by_itself(tmp_path):
 
 
 def test_commands_beyond_our_file_limit_run_by_themselves(tmp_path):
-    command = "import os, time; os.mkdir(f'up/{os.getpid()}')\nwhile len(os.listdir('up')) < 20: time.sleep(0.2)"
-    script = f'mkdir up; for i in $(seq 20); do python -c "{command}" & done; wait; ls up | wc -l'
+    (tmp_path / "job.py").write_text(
+        "import os, time, rankwatch; rankwatch.heartbeat(); os.mkdir(f'up/{os.getpid()}')\n"
+        "while len(os.listdir('up')) < 20: time.sleep(0.2)\n"
+        "time.sleep(2); assert not os.path.exists(os.environ['_RANKWATCH_DIR'] + '/orphaned'); os.write(1, b'.')"
+    )
+    script = "mkdir up; for i in $(seq 20); do python job.py & done; wait"
     fault = "import resource; run._raise_file_limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (36, 36))"
     job = run(tmp_path, "--", "bash", "-c", script, program=faulty(fault))
 
-    assert (job.status, job.stdout) == (0, "20\n")
+    assert (job.status, job.stdout) == (0, "." * 20)
 
 
 def test_a_stage_that_hangs_does_not_keep_sigterm_from_the_job(tmp_path):

@@ -149,9 +149,10 @@ def _end_with_supervisor() -> None:
     """The keeper ends the job when the supervisor dies. This covers both being killed at once."""
     from . import rescue
 
-    rescue.wait_for_saves(state.directory, send_pulse)  # a pulse notices that a file has been closed
-    time.sleep(1.5)
+    time.sleep(0.1)  # for its listening socket to close too
     try:
-        link.Channel.connect(state.directory).socket.close()
+        link.Channel.connect(state.directory).socket.close()  # it lives, and had only no file to spare for us
     except (ConnectionRefusedError, FileNotFoundError):
+        rescue.wait_for_saves(state.directory, send_pulse)  # a pulse notices that a file has been closed
+        time.sleep(1.5)
         os.kill(-os.getpid() if os.getpgrp() == os.getpid() else os.getpid(), _signal.SIGKILL)
