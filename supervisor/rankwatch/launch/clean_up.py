@@ -188,7 +188,9 @@ class CleanUp:
         stage.signal(rank.pid, signal.SIGTERM if tree.ignores(rank.pid, number) else number)
         for pid in members:
             is_helper = pid != self._attempt.root_pid and (pid not in known or known[pid].role == "other")
-            if is_helper and pid not in stage.signalled and tree.group_of(pid) == group:
+            # torchrun would not have ended this attempt now, so an upload is left to finish.
+            is_owed_one = self._ordered is None or tree.handles(pid, number)
+            if is_helper and is_owed_one and pid not in stage.signalled and tree.group_of(pid) == group:
                 stage.signal(pid, number)
 
     def _kill(self, rank: Process) -> None:
