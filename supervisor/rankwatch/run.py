@@ -15,8 +15,7 @@ from typing import Callable
 from rankwatch import __version__, fallback
 from rankwatch.cluster.placement import complete, place
 from rankwatch.errors import RankwatchError
-from rankwatch.launch import signals
-from rankwatch.launch.background import Background
+from rankwatch.launch import background, signals
 from rankwatch.launch.command import Command, recognise
 from rankwatch.launch.keeper import make_private_folder, start_keeper
 from rankwatch.launch.output import Output
@@ -32,7 +31,6 @@ from rankwatch.stage import Abandoned, Stage
 from rankwatch.watch.hub import Connection, Hub
 from rankwatch.watch.state import Event
 
-_UNMENTIONED_WAIT = 2.5
 _RECORDER_GRACE = 10.0
 _CLOSING_WHEN_STOPPED = 20.0  # for a notification or a requeue
 
@@ -113,8 +111,9 @@ class Run:
         self.recorder.start()
 
         self._serve_until(lambda: root in self._ended)
-        self._wait_for_background(root)
-        self._leave_the_rest(self._serve_until)
+        background.wait_for_training(self, root.stage.command, self._serve_until)
+        self._takes_stages = False
+        background.leave_the_rest(self, self._serve_until)
         self._serve_until(lambda: not self._loops, _RECORDER_GRACE)
         self._drain_output(self._serve_until)
         statuses: list[int] = []
@@ -147,7 +146,7 @@ class Run:
         status = -self.stop_signal if self.stop_signal else status
         status = status if status >= 0 else 128 - status
         with contextlib.suppress(Exception):
-            self._leave_the_rest(self._idle_until)
+            background.leave_the_rest(self, self._idle_until)
             self.recorder.record(unsupervised_end(status, self.stop_signal))
         self._is_over.set()
         self._idle_until(lambda: not any(map(threading.Thread.is_alive, list(self._threads.values()))), _RECORDER_GRACE)
@@ -220,38 +219,6 @@ class Run:
     def _drain_output(self, wait: Callable[[Callable[[], object]], None]) -> None:
         is_drained = self.output.drained_so_far()
         wait(lambda: is_drained() or (self.stop_signal is not None and self.output.blocked))
-
-    # What the command leaves behind.
-
-    def _wait_for_background(self, root: AttemptLoop) -> None:
-        background, began, told = Background(self.keeper.pid, self.saw_ranks), time.monotonic(), False
-        kind = root.stage.command.kind
-        is_script = kind == "script" or (kind == "python" and not self.saw_ranks)
-
-        def is_busy() -> bool:
-            training = [stage.holder.pid for stage in self.inner_stages if stage.watched]
-            return background.is_busy(training) if is_script and self.stop_signal is None else bool(training)
-
-        while is_busy():
-            if not told and self.stop_signal is None and time.monotonic() - began > _UNMENTIONED_WAIT:
-                self.output.say("the command has ended; waiting for the training that it may have left running")
-                told = True
-            self._serve_until(lambda: False, 0.5 if told else 0.02)
-
-    def _leave_the_rest(self, wait: Callable[[Callable[[], object], float], None]) -> None:
-        """What the job has detached lives on, as it would have without us, unless it is a rank or holds a GPU."""
-        self._takes_stages = False
-        for stage in self.inner_stages:
-            stage.abandon(outlives_us=True)
-        leftovers.kill(self.own_processes)
-        on_gpu = list(filter(leftovers.holds_gpu, tree.descendants(self.keeper.pid)))
-        if on_gpu:
-            names = sorted({" ".join(tree.command_of(pid))[:60] for pid in on_gpu})
-            self.output.say(f"ending what the command left running on a GPU: {'; '.join(names[:3])}")
-            for pid in on_gpu:
-                tree.send(pid, signal.SIGTERM)
-            wait(lambda: self.stops_at_once or not any(map(tree.is_running, on_gpu)), self.settings.stop_grace)
-            leftovers.kill(lambda: filter(tree.is_running, on_gpu))
 
     def own_processes(self) -> list[int]:
         return leftovers.own_processes(tree.descendants(self.keeper.pid), self.private_folder)

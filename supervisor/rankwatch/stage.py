@@ -54,7 +54,7 @@ class Stage:
         self.memory: Json = run.memories.recall(command)
         self.continues = bool(self.memory.get("unfinished"))  # from where an earlier allocation stopped
         self.features = features.Features(self)
-        self.attempt = AttemptState(0, Plan(), time.monotonic())
+        self.attempt: AttemptState = AttemptState(0, Plan(), time.monotonic())
         self.output_log = OutputLog(self.settings, self.say)
         self.watched = False  # whether its attempts are on record, and the features are at work
         self.saw_ranks = False

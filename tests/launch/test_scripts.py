@@ -83,6 +83,20 @@ def test_each_attempt_reads_a_file_on_standard_input_from_the_same_place(tmp_pat
     assert (job.status, job.stdout) == (0, "['a', 'b']\n['a', 'b']\ntrained\n")
 
 
+@pytest.mark.slow
+def test_so_does_a_spare_which_leaves_the_running_attempts_place_alone(tmp_path):
+    (tmp_path / "list").write_text("abcd")
+    (tmp_path / "reader.py").write_text(
+        "import os, time, rankwatch\nwhile not os.path.exists('run/journal.jsonl'): pass\nos.write(1, os.read(0, 2))\n"
+        "while 'spare_ready' not in open('run/journal.jsonl').read(): rankwatch.heartbeat(); time.sleep(0.05)\n"
+        "os.write(1, os.read(0, 2))" + FLAKY
+    )
+    with open(tmp_path / "list") as source:
+        job = run(tmp_path, "--max-restarts=1", "--warm-restart=on", "python", "reader.py", 2, stdin=source)
+
+    assert (job.stdout, job.events("started")[-1].get("warm")) == ("abcdabcdtrained\n", True)
+
+
 def test_a_script_that_dies_at_import_behind_tee_fails_the_run(tmp_path):
     (tmp_path / "broken.py").write_text("import a_module_that_is_not_installed")
     job = run_script(tmp_path, "python broken.py 2>&1 | tee log")

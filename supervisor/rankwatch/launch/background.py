@@ -1,17 +1,55 @@
-"""A script may end while training that it put in the background goes on, or has yet to begin."""
+"""What a command leaves running: training is waited for, and what it has detached lives on."""
 
 from __future__ import annotations
 
+import signal
 import time
+from typing import TYPE_CHECKING, Callable
 
-from rankwatch.launch.command import is_python
-from rankwatch.probe import tree
+from rankwatch.launch.command import Command, is_python
+from rankwatch.probe import leftovers, tree
 from rankwatch.probe.commands import SHELLS
 
+if TYPE_CHECKING:
+    from rankwatch.run import Run
+
+Wait = Callable[[Callable[[], object], float], None]  # until a condition holds, for at most so long
+
+_UNMENTIONED_WAIT = 2.5
 _TO_LOAD_TORCH = 2.0
 _TO_BECOME_A_RANK = 60.0
 _TO_BECOME_A_RANK_WITH_TORCH = 600.0
 _TO_EXECUTE = 0.2  # from a shell's fork until the program runs
+
+
+def wait_for_training(run: Run, command: Command, wait: Wait) -> None:
+    background, began, told = Background(run.keeper.pid, run.saw_ranks), time.monotonic(), False
+    is_script = command.kind == "script" or (command.kind == "python" and not run.saw_ranks)
+
+    def is_busy() -> bool:
+        training = [stage.holder.pid for stage in run.inner_stages if stage.watched]
+        return background.is_busy(training) if is_script and run.stop_signal is None else bool(training)
+
+    while is_busy():
+        if not told and run.stop_signal is None and time.monotonic() - began > _UNMENTIONED_WAIT:
+            run.output.say("the command has ended; waiting for the training that it may have left running")
+            told = True
+        wait(lambda: False, 0.5 if told else 0.02)
+
+
+def leave_the_rest(run: Run, wait: Wait) -> None:
+    """What the job has detached lives on, as it would have without us, unless it is a rank or holds a GPU."""
+    for stage in run.inner_stages:
+        stage.abandon(outlives_us=True)
+    leftovers.kill(run.own_processes)
+    on_gpu = list(filter(leftovers.holds_gpu, tree.descendants(run.keeper.pid)))
+    if on_gpu:
+        names = sorted({" ".join(tree.command_of(pid))[:60] for pid in on_gpu})
+        run.output.say(f"ending what the command left running on a GPU: {'; '.join(names[:3])}")
+        for pid in on_gpu:
+            tree.send(pid, signal.SIGTERM)
+        wait(lambda: run.stops_at_once or not any(map(tree.is_running, on_gpu)), run.settings.stop_grace)
+        leftovers.kill(lambda: filter(tree.is_running, on_gpu))
 
 
 class Background:
