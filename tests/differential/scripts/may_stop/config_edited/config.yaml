@@ -1,0 +1,2 @@
+target: 1.0
+epochs: 5

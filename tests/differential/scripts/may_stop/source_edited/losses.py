@@ -1,0 +1,2 @@
+def criterion(output):
+    return (output - 1).square().mean()
