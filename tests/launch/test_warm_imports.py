@@ -2,6 +2,7 @@
 
 import os
 import pty
+import signal
 
 import pytest
 
@@ -256,7 +257,10 @@ print(sum_reducer.init_value.dtype)
 
 @slow
 def test_torch_and_its_lazy_parts_are_imported_ahead_whatever_the_script_sets(tmp_path):
-    job = run_twice(tmp_path, WITH_TORCH, {"constants": "import torch; TENTH = torch.tensor(0.1)"})
+    def kill(job):
+        os.kill(job.events("rank")[0]["pid"], signal.SIGKILL)
+
+    job = run_twice(tmp_path, WITH_TORCH, {"constants": "import torch; TENTH = torch.tensor(0.1)"}, meanwhile=kill)
 
     assert same_output(job) == "torch.float64 False False\nFalse\nTrue\ntorch.float64\n"
     assert {"torch", "sympy"} <= ahead(job)

@@ -73,11 +73,18 @@ class Preloader:
                 self.left = self._refused.get(name, f"importing {name} fails half way")
                 return
             elif reach == ANY_IMPORT or (reach != NO_IMPORT and top not in STEADY_PACKAGES):
-                if not TORCH_PARTS.match(name):
-                    self.left = f"{name} is imported after {self.prelude.first_to_reach(top)}, which could affect it"
+                self._name_what_is_left(top)
                 return
             else:
                 self._done.append(self._import_unnoticed(entry, reads))
+
+    def _name_what_is_left(self, first: str) -> None:
+        """Nearly every job loads some small part of a package late, so only a whole package is worth a word."""
+        for entry in self._recipe["imports"]:
+            name = entry["name"]
+            if "." not in name and name not in sys.modules and entry["loaded"] and not entry["is_standard"]:
+                self.left = f"{name} is imported after {self.prelude.first_to_reach(first)}, which could affect it"
+                return
 
     def _import_standard(self, entry: dict[str, Any]) -> None:
         """So that what the script takes from it can be watched. It is not hidden: the probe loads such modules too."""
