@@ -45,6 +45,7 @@ def job(scenario: str, size: int, culprit: int) -> list[RankView]:
             groups[world] = group(world, 7, "broadcast" if rank == culprit else "all_reduce")
         stack = [*OUTER, ["/job/train.py", 90 + stuck, "step", "lock.acquire()" if stuck else "loss.item()"]]
         ages = dict.fromkeys(("quiet", "still", "idle"), 0 if scenario == "ran on" else 90)
+        ages["deadlocked"] = 90 * stuck
         views.append(RankView(rank, f"node{rank // NODE}", size, progressed=True, stack=stack, groups=groups, **ages))
     return views
 

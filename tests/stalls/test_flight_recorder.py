@@ -101,12 +101,12 @@ def test_a_main_thread_inside_one_call_is_told_from_one_that_loops():
         def watch():
             for _ in range(8):
                 time.sleep(0.1)
-                seen.append(liveness.interpreter_ran())
+                seen.append(liveness.interpreter_runs())
             done.release()
 
         threading.Thread(target=watch).start()
         main_does(done)
-        return seen[4:]
+        return [after > before for before, after in zip(seen[3:], seen[4:])]
 
     def loop(done):
         while not done.acquire(timeout=0.01):

@@ -73,6 +73,29 @@ def test_a_rank_that_waits_for_a_waiting_rank_is_not_at_fault(tmp_path):
     failure(job, "hang", [2], "take_lock_twice")
 
 
+def test_a_stopped_rank_gets_the_hang_timeout(tmp_path):
+    assert "SIGSTOP" in failure(run(tmp_path, *command("stop_self", hang_timeout=3)), "hang", [1])["summary"]
+
+
+def impatiently(folder, *arguments):
+    """With the default settings, but 5 s where they give a deadlock 1 to 5 minutes."""
+    patch = "from rankwatch.diagnose import stalls\nstalls.SHORTEST_PATIENCE = stalls.LONGEST_PATIENCE = 5"
+    return run(folder, *command(*arguments), program=[sys.executable, JOBS / "supervisor.py"], env={"PATCH": patch})
+
+
+@slow
+@pytest.mark.parametrize("scenario", ["take_lock_twice", "hold_gil", "stuck_worker", "stop_self"])
+def test_by_default_a_deadlock_is_ended_early(tmp_path, scenario):
+    failure(impatiently(tmp_path, scenario), "hang", [1])
+
+
+@slow
+def test_by_default_a_poll_gets_a_warning_and_the_scripts_timeout(tmp_path):
+    job = impatiently(tmp_path, "poll_for_file", "--timeout", 20)
+    assert failure(job, "collective_timeout", [1], "poll_for_file")["details"]["late_rank_working"] is False
+    assert "the script's timeout of 20 s" in job.stderr and "time.sleep(0.5)" in job.events("stall")[-1]["text"]
+
+
 @slow
 def test_a_lone_rank_hangs_too(tmp_path):
     job = run(tmp_path, *command("take_lock_twice", "--culprit", 0, ranks=1, hang_timeout=3))
@@ -82,7 +105,6 @@ def test_a_lone_rank_hangs_too(tmp_path):
 @pytest.mark.parametrize(
     ("scenario", "ranks", "cause", "culprits", "words"),
     [
-        ("stop_self", 2, "hang", [1], "SIGSTOP"),
         ("extra_barrier", 3, "collective_mismatch", [1], "rank 1 entered barrier"),
         pytest.param("short_of_batches", 2, "collective_mismatch", [], "Rank 1 had 3 batches", marks=slow),
         pytest.param("crossed_groups", 2, "collective_mismatch", [], "on group 2", marks=slow),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rankwatch.diagnose import stall_hindsight
 from rankwatch.diagnose.collectives import wait_graph
 from rankwatch.diagnose.stall_views import RankView
-from rankwatch.diagnose.stalls import Limits, judge
+from rankwatch.diagnose.stalls import Limits, judge, may_wait
 from rankwatch.model import Attempt, Evidence, Verdict
 from rankwatch.recover.timeouts import how_to_keep, longer_timeout
 from rankwatch.report.terminal import render_attempt
@@ -36,7 +36,7 @@ def group(count, *pending, members="0:2:1", backend="nccl", recorder=True, **mor
 
 def view(rank, seconds, stack, groups, world_size=2, **more):
     groups = {"0": groups} if "backend" in groups else groups
-    ages = {"quiet": seconds, "still": seconds, "idle": seconds}
+    ages = {"quiet": seconds, "still": seconds, "idle": seconds, "deadlocked": seconds if stack == LOCK else 0}
     fields = {"progressed": True, "stack": stack, "groups": groups, "work": "using CPU", **ages, **more}
     return RankView(rank, f"node{rank // 8}", world_size, **fields)
 
@@ -47,6 +47,15 @@ def waiter(rank, seconds, size=2, op="all_reduce", sizes="Float[8]", **more):
 
 def late(rank, seconds, size=2, **more):
     return view(rank, seconds, LOCK, group(6, members=f"0:{size}:1"), size, **more)
+
+
+def sleeper(rank, seconds, size=2):
+    return late(rank, seconds, size, deadlocked=0, waits_on="a sleep")
+
+
+def catcher(seconds, **more):
+    waiting = group(7, (7, "all_reduce", ""), backend="gloo", **more)
+    return view(0, seconds, calling("all_reduce"), waiting, catches=True)
 
 
 def outcome(views, limits=AUTO):
@@ -65,21 +74,84 @@ def outcome(views, limits=AUTO):
         (Limits(hang_timeout=5.0), 5),
         (Limits(hangs={"/job/train.py:20": 1}), 240),
         (Limits(hangs={"/job/train.py:21": 1}), 60),
-        (Limits(hangs={"/job/train.py:20": 2}), 960),
+        (Limits(hangs={"/job/train.py:20": 2}), 300),
+        (Limits(hang_timeout=5.0, hangs={"/job/train.py:20": 2}), 80),
     ],
 )
-def test_an_idle_rank_is_given_exactly_its_time(limits, seconds):
+def test_a_deadlocked_rank_is_given_exactly_its_time(limits, seconds):
     assert outcome([waiter(0, seconds - 1), late(1, seconds - 1)], limits) is None
     assert outcome([waiter(0, seconds), late(1, seconds)], limits) == ("hang", [1])
 
 
 def test_a_returning_hang_waits_no_longer_than_the_scripts_timeout():
-    assert Limits(hangs={"here": 1}).patience(True, "here", 100) == 100
+    assert Limits(60.0, hangs={"here": 1}).patience(True, "here", 100) == 100
 
 
 def test_a_warning_with_stacks_comes_early():
     notice = judge([waiter(0, 30), late(1, 30)], AUTO).notice
     assert notice.with_stacks and "rank 1: idle at train.py:20 in log" in notice.text
+    notice = judge([waiter(0, 30), sleeper(1, 30)], AUTO).notice
+    assert all(text in notice.text for text in ("timeout of 30 min", "(a sleep)", "train.py:10", "lock.acquire()"))
+
+
+@pytest.mark.parametrize("waits_on", ["a sleep", ""])
+def test_a_rank_that_is_not_shown_to_be_deadlocked_gets_the_scripts_timeout(waits_on):
+    def views(seconds):
+        return [waiter(0, seconds), late(1, seconds, deadlocked=0, waits_on=waits_on)]
+
+    assert outcome(views(1799)) is None
+    assert outcome(views(1800)) == ("collective_timeout", [1])
+    assert outcome(views(5), Limits(hang_timeout=5.0)) == ("hang", [1])
+
+
+def test_a_deadlock_is_timed_from_when_it_began():
+    assert outcome([waiter(0, 900), late(1, 900, deadlocked=59)]) is None
+
+
+def test_of_two_late_ranks_the_deadlocked_one_is_blamed():
+    assert outcome([waiter(0, 60, 3), sleeper(1, 60, 3), late(2, 60, 3)]) == ("hang", [2])
+
+
+def test_a_rank_that_sleeps_with_an_operation_under_way_is_not_stuck_in_it():
+    asleep = replace(waiter(1, 900), stack=[MAIN], waits_on="a sleep")
+    assert outcome([waiter(0, 900), asleep]) is None
+
+
+def test_a_timeout_that_will_be_caught_is_left_to_fire():
+    elsewhere = {"0": group(6, backend="gloo"), "b": group(1, (1, "barrier", ""), backend="gloo")}
+    crossed = [catcher(600), view(1, 600, calling("barrier"), elsewhere)]
+    crossed[0].groups["b"] = group(0, backend="gloo")
+    assert outcome(crossed) is None
+    assert outcome([replace(crossed[0], catches=False), crossed[1]]) == ("collective_mismatch", [])
+    assert outcome([catcher(1801), sleeper(1, 1801)]) is None
+    assert outcome([catcher(200, timeout=200), late(1, 200)]) is None
+    assert outcome([catcher(60), late(1, 60)]) == ("hang", [1])
+
+
+def test_a_receive_has_the_timeout_of_its_own_group():
+    groups = {"0": group(7, backend="gloo"), "side": group(1, backend="gloo", timeout=20)}
+    assert outcome([view(0, 20, calling("recv"), groups), sleeper(1, 20)]) is None
+    assert outcome([view(0, 20, calling("recv"), groups, wait_timeout=20), sleeper(1, 20)])[0] == "collective_timeout"
+
+
+def test_on_nccl_a_handler_counts_only_under_blocking_wait():
+    def views(**more):
+        return [replace(waiter(0, 100, **more), catches=True), waiter(1, 100, **more)]
+
+    assert outcome(views()) == ("hang", [])
+    assert outcome(views(nccl_raises=True, extended=False)) is None
+
+
+def test_the_lease_is_withheld_once_an_idle_rank_has_had_the_scripts_timeout():
+    def is_leased(waiting, other):
+        return may_wait(wait_graph([replace(waiting, catches=False), other]), 0)
+
+    assert is_leased(catcher(1799), sleeper(1, 1799))
+    assert not is_leased(catcher(1800), sleeper(1, 1800))
+    assert is_leased(catcher(9000), late(1, 9000, idle=0))
+    assert is_leased(catcher(9000), late(1, 9000, state="debugger"))
+    assert is_leased(waiter(0, 1800), sleeper(1, 1800))  # on NCCL, our verdict is better than an abort
+    assert not is_leased(sleeper(0, 100), sleeper(1, 100))  # a wait that we cannot see
 
 
 def test_a_collective_that_everyone_entered_names_nobody():
@@ -88,10 +160,28 @@ def test_a_collective_that_everyone_entered_names_nobody():
     assert outcome([waiter(0, 600), replace(waiter(1, 600), idle=0, work="using the network")]) is None
 
 
-def test_with_nobody_waiting_the_limit_is_half_an_hour():
-    assert outcome([view(0, 1799, LOCK, {}, 1)]) is None
-    assert outcome([view(0, 1800, LOCK, {}, 1)]) == ("hang", [0])
-    assert outcome([view(0, 10**6, LOCK, {}, 1, idle=0)]) is None
+def test_with_nobody_waiting_only_a_deadlock_after_a_checkpoint_is_ended():
+    saved = Limits(has_checkpoint=True)
+    assert outcome([view(0, 1799, LOCK, {}, 1)], saved) is None
+    assert outcome([view(0, 1800, LOCK, {}, 1)], saved) == ("hang", [0])
+    assert outcome([view(0, 10**6, LOCK, {}, 1, idle=0)], saved) is None
+    assert outcome([view(0, 10**6, LOCK, {}, 1)]) is None
+    assert outcome([sleeper(0, 10**6), sleeper(1, 10**6)], saved) is None
+    assert outcome([sleeper(0, 10**6), late(1, 10**6, state="exited", state_for=10**6)], saved) is None
+
+
+def test_a_wait_for_nccl_that_no_recorder_shows_ends_at_the_scripts_timeout():
+    def views(seconds, **more):
+        return [view(rank, seconds, ITEM, group(7, recorder=False, timeout=600), **more) for rank in (0, 1)]
+
+    assert outcome(views(599)) is None
+    assert outcome(views(600)) == ("hang", [0, 1])
+    assert outcome(views(600, waits_on="a sleep")) is None
+
+
+def test_a_job_that_stands_still_after_a_fatal_gpu_error_is_ended_in_seconds():
+    assert outcome([waiter(0, 5), waiter(1, 5)], Limits(gpu_failed=True)) == ("hang", [])
+    assert outcome([waiter(0, 0), waiter(1, 0)], Limits(gpu_failed=True)) is None
 
 
 def test_a_working_rank_is_waited_for_past_the_timeout_up_to_max_pause():
@@ -137,14 +227,21 @@ def test_a_job_suspended_as_a_whole_is_left_alone():
     assert judgement.verdict is None and "suspended" in judgement.notice.text
 
 
-@pytest.mark.parametrize(("state", "cause"), [("stopped", "hang"), ("exited", "rank_exited_early")])
-def test_a_rank_that_cannot_come_is_acted_on_in_seconds(state, cause):
-    assert outcome([waiter(0, 2), late(1, 2, state=state, state_for=2)]) is None
-    assert outcome([waiter(0, 5), late(1, 5, state=state, state_for=5)]) == (cause, [1])
+@pytest.mark.parametrize(
+    ("state", "limits", "seconds", "cause"),
+    [
+        ("exited", AUTO, 4, "rank_exited_early"),
+        ("stopped", AUTO, 60, "hang"),
+        ("stopped", Limits(hang_timeout=3.0, hangs={"": 5}), 4, "hang"),
+    ],
+)
+def test_a_rank_that_cannot_come_is_given_its_time(state, limits, seconds, cause):
+    assert outcome([waiter(0, seconds - 2), late(1, seconds - 2, state=state, state_for=seconds - 2)], limits) is None
+    assert outcome([waiter(0, seconds), late(1, seconds, state=state, state_for=seconds)], limits) == (cause, [1])
 
 
 def test_a_rank_stopped_inside_the_collective_is_found():
-    assert outcome([waiter(0, 5), view(1, 5, [], group(7), state="stopped", state_for=5)]) == ("hang", [1])
+    assert outcome([waiter(0, 60), view(1, 60, [], group(7), state="stopped", state_for=60)]) == ("hang", [1])
 
 
 def test_a_rank_that_did_its_part_may_exit():
@@ -163,11 +260,13 @@ def test_a_failed_rank_is_not_called_a_hang():
     assert outcome([waiter(0, 999), late(1, 999, state="failed")]) is None
 
 
-def test_before_the_first_progress_only_the_startup_timeout_acts():
+def test_before_the_first_progress_only_a_deadlock_or_the_startup_timeout_acts():
     views = [
         replace(view(0, 900, calling("barrier"), group(1, (1, "barrier", ""))), progressed=False),
         replace(view(1, 900, LOCK, group(0)), progressed=False),
     ]
+    assert outcome(views) == ("hang", [1])
+    views[1].deadlocked = 0
     judgement = judge(views, Limits(hang_timeout=5.0))
     assert judgement.verdict is None and "train.py:20 in log" in judgement.notice.text
     assert outcome(views, Limits(startup_timeout=900.0)) == ("hang", [1])
@@ -237,7 +336,7 @@ def test_without_a_recorder_the_counts_and_stacks_decide():
         return view(rank, 60, stack, group(count, backend=backend, recorder=False), **more)
 
     assert outcome([old(0, 7, BACKWARD), old(1, 6, LOCK)]) == ("hang", [1])
-    assert outcome([old(0, 7, BACKWARD), old(1, 6, BACKWARD)]) == ("hang", [1])
+    assert outcome([old(0, 7, BACKWARD), old(1, 6, BACKWARD)], Limits(hang_timeout=60.0)) == ("hang", [1])
     assert outcome([old(0, 7, BACKWARD), old(1, 7, BACKWARD)]) == ("hang", [])
     assert outcome([old(0, 7, BACKWARD), old(1, 7, calling("barrier"))]) == ("collective_mismatch", [])
     # A rank that waits for NCCL keeps a core busy, on whatever line next needs the GPU.

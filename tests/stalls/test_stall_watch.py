@@ -42,6 +42,11 @@ class Replay:
     def say(self, text):
         pass
 
+    def ask(self, pid, kind, **fields):
+        if kind == "threads":
+            main = {"id": pid, "stack": self.attempt.processes[pid].pulse["quiet"]["stack"], "lock": "thread"}
+            self.emit("threads_sample", pid=pid, threads=[main], bystanders=[], signalled=False, **fields)
+
     def stack_of(self, pid):
         return []
 
@@ -52,7 +57,7 @@ class Replay:
         self.ended = verdict
 
     def pulse(self, rank, count, code="lock.acquire()", ran=False, pending=(), steps=3, **more):
-        quiet = {"stack": [["/job/train.py", 5, "main", code]], "ran": ran, "network": 0, "thread": 0, "cuda": True}
+        quiet = {"stack": [["/job/train.py", 5, "main", code]], "ran": ran, "network": 0, "threads": [], "cuda": True}
         fields = {"groups": {KEY: count}, "pending": {KEY: list(pending)}, "quiet": quiet, **more}
         self.emit("pulse", pid=self.attempt.ranks[rank].pid, progress={"steps": steps, "collectives": count}, **fields)
 
@@ -110,7 +115,7 @@ def test_time_asleep_does_not_count():
     job.run(50, lambda: one_waits(job))
     job.now += 86400
     assert job.run(55, lambda: one_waits(job)) is None
-    assert job.run(10, lambda: one_waits(job)) == ("hang", [1])
+    assert job.run(15, lambda: one_waits(job)) == ("hang", [1])
 
 
 def test_blocked_output_holds_the_verdict_back():
@@ -125,8 +130,22 @@ def test_blocked_output_holds_the_verdict_back():
 def test_the_watchdogs_lingering_is_not_waited_out():
     job = Replay(StallWatch, [NO_SUCH_PID, NO_SUCH_PID + 1], hang_timeout="off")
     assert job.run(30, lambda: one_waits(job)) is None
-    assert job.run(1, lambda: job.pulse(0, 8, timed_out=[KEY], steps=4)) == ("collective_timeout", [1])
+    assert job.run(1, lambda: job.pulse(0, 8, errors={KEY: "TIMEOUT"}, steps=4)) == ("collective_timeout", [1])
     assert [group.ranks for group in job.ended.stacks] == [[1], [0]]
+
+
+@pytest.mark.parametrize(("nccl_raises", "expected"), [(False, ("nccl_error", [])), (True, None)])
+def test_an_nccl_error_ends_the_attempt_unless_the_script_is_to_handle_it(nccl_raises, expected):
+    job = Replay(StallWatch, [NO_SUCH_PID], hang_timeout="off")
+    job.emit("group_sample", pid=NO_SUCH_PID, key=KEY, backend="nccl", members="0:2:1", nccl_raises=nccl_raises)
+    assert job.run(8, lambda: job.pulse(0, 7, "loss.item()", pending=PENDING, errors={KEY: "COMM_ERROR"})) == expected
+
+
+@pytest.mark.parametrize(("full", "expected"), [(True, ("hang", [0])), (False, None)])
+def test_a_lone_deadlock_is_ended_only_after_a_whole_checkpoint(full, expected):
+    job = Replay(StallWatch, [NO_SUCH_PID], 1)
+    job.emit("checkpoint", full=full)
+    assert job.run(1820, lambda: job.pulse(0, 6)) == expected
 
 
 def train(job, seconds, lead, blocked=lambda rank: False):

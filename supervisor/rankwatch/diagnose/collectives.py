@@ -35,6 +35,8 @@ class Wait:
     recorded: bool = False  # the flight recorder shows it; otherwise it is inferred from the stack and the counts
     timeout: float | None = None
     extended: bool = False
+    raises: bool = False  # its timeout reaches the script as an exception, where NCCL's aborts the process
+    caught: bool = False  # and the script would survive that
 
     @property
     def name(self) -> str:
@@ -80,6 +82,10 @@ def wait_graph(views: Iterable[RankView]) -> WaitGraph:
         waits = finder.waits_of(view) if view.state == "running" and view.quiet >= _SETTLED else []
         if has_own_timeout(view.stack):
             waits = [replace(wait, timeout=None) for wait in waits]
+        for wait in waits:
+            group = view.groups.get(wait.group or "")
+            wait.raises = group["backend"] != "nccl" or bool(group.get("nccl_raises")) if group else not wait.extended
+            wait.caught = wait.raises and view.catches
         graph.waits += waits
         if waits and _is_blocked(view, waits):
             graph.blocked[view.rank] = waits[0]
@@ -172,6 +178,8 @@ class _WaitFinder:
         group = groups[key]
         wait = Wait(view.rank, op or "a collective", min(view.quiet, view.still), key)
         wait.timeout, wait.extended = group.get("timeout"), group.get("extended", False)
+        if view.wait_timeout:
+            wait.timeout, wait.extended = view.wait_timeout, True
         if op not in POINT_TO_POINT:
             wait.late = reduce(or_, (self._behind(k, groups[k], groups[k]["count"]) for k in candidates))
             if len(candidates) == 1 and op != "monitored_barrier":

@@ -25,7 +25,8 @@ def with_stall(verdict: Verdict, stall: WaitGraph) -> Verdict:
             verdict.ranks, verdict.stacks = verdict.ranks or seen.ranks, seen.stacks
             verdict.notes.append(seen.summary)
         return verdict
-    was_due = wait.timeout is not None and not wait.extended and wait.seconds >= max(wait.timeout - SETTLED, 1)
+    may_fire = not wait.extended or wait.caught or (wait.raises and not late_rank_works(stall, wait))
+    was_due = wait.timeout is not None and may_fire and wait.seconds >= max(wait.timeout - SETTLED, 1)
     if verdict.cause != "collective_timeout" and not (was_due and verdict.cause in _MAY_HIDE_A_TIMEOUT):
         return verdict
     seen = after_timeout(stall)

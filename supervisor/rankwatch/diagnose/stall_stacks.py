@@ -18,7 +18,8 @@ _COLLECTIVE = re.compile(
     r"|i?send|i?recv|batch_isend_irecv"
 )
 _VARIANT = re.compile(r"^_|_(base|coalesced|into_tensor|tensor|single|multigpu)$")
-_DEBUGGER = re.compile(r"/(pdb|bdb|code)\.py$|/(ipdb|pudb|debugpy|_pydevd_bundle|web_pdb)/|pydevd\w*\.py$|/embed\.py$")
+_ACQUIRES = re.compile(r"\.acquire\((blocking=)?(True)?\)|\.__enter__\(\)|^with [\w.]*(?i:lock|mutex)\w*:")
+_GETS = re.compile(r"\.get\((block=True)?\)")
 _WAITS_FOR_GPU = re.compile(r"\.(item|cpu|cuda|tolist|to|nonzero)\(|synchronize|\b(float|int|bool)\(")
 _INNERMOST, _MOST_OF_THE_USERS = 8, 12
 
@@ -62,8 +63,50 @@ def is_importing(stack: Rows) -> bool:
     return any(row[0].startswith("<frozen importlib") for row in stack)
 
 
-def in_debugger(stack: Rows) -> bool:
-    return any(_DEBUGGER.search(row[0]) for row in stack)
+def _callers(stack: Rows, file: str, *functions: str) -> Rows:
+    return [row for row in stack if row[0].endswith(file) and row[2] in functions]
+
+
+def acquires(stack: Rows) -> bool:
+    """Whether the stack ends in taking a lock, as opposed to waiting for word from another thread or process."""
+    return bool(stack) and stack[-1][2] not in ("wait", "get") and bool(_ACQUIRES.search(stack[-1][3]))
+
+
+def has_no_deadline(stack: Rows) -> bool:
+    """Whether the innermost line reads as a wait on a lock, a queue or a thread, with no timeout."""
+    if _callers(stack[-1:], "/threading.py", "_wait_for_tstate_lock"):
+        return any(row[3].endswith("_wait_for_tstate_lock()") for row in stack)
+    return bool(stack) and bool(_ACQUIRES.search(stack[-1][3]) or _GETS.search(stack[-1][3]))
+
+
+def waits_for_future(stack: Rows) -> bool:
+    return any(row[0].endswith("concurrent/futures/_base.py") for row in stack[-3:])
+
+
+def waits_for_process_queue(stack: Rows) -> bool:
+    return bool(_callers(stack[-4:], "multiprocessing/queues.py", "get"))
+
+
+def waits_for_loader(stack: Rows) -> bool:
+    """Whether it polls for a worker's batch, which a DataLoader with no `timeout` does for ever."""
+    # A worker also has to hand over the descriptors of each batch that it has sent.
+    places = ("/selectors.py", "/threading.py", "multiprocessing/connection.py", "multiprocessing/reduction.py")
+    polls = bool(stack) and stack[-1][0].endswith(places)
+    return polls and any("self._timeout" not in row[3] for row in _callers(stack, "dataloader.py", "_get_data"))
+
+
+def is_idle_worker(stack: Rows) -> bool:
+    """Whether a DataLoader's worker waits to be told what to load."""
+    return any(
+        caller[2] == "_worker_loop" and waits_for_process_queue([callee]) for caller, callee in zip(stack, stack[1:])
+    )
+
+
+def serves_pool(stack: Rows) -> bool:
+    """Whether this is a pool's own thread, waiting to hear from its processes."""
+    serving = _callers(stack, "multiprocessing/pool.py", "_handle_results", "_handle_workers")
+    serving += _callers(stack, "futures/process.py", "wait_result_broken_or_wakeup", "_queue_management_worker")
+    return bool(serving) and stack[-1][0].endswith(("multiprocessing/connection.py", "/selectors.py"))
 
 
 def trimmed(stack: Rows) -> Rows:

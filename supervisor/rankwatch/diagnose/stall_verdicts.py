@@ -52,7 +52,8 @@ def doing(view: RankView, working: bool) -> str:
         return f"working ({view.work}){_at(view.stack)}"
     if view.worker and view.worker["stack"]:
         return f"waiting for a DataLoader worker, which is idle{_at(view.worker['stack'])}"
-    return f"{'waiting for its DataLoader' if view.loading else 'idle'}{_at(view.stack)}"
+    why = f" ({view.waits_on})" if view.waits_on else " (blocked, with no deadline)" if view.deadlocked else ""
+    return f"{'waiting for its DataLoader' if view.loading else 'idle'}{_at(view.stack)}{why}"
 
 
 def stack_groups(graph: WaitGraph, label: str) -> list[StackGroup]:
@@ -121,6 +122,8 @@ def _idleness(graph: WaitGraph, ranks: list[int]) -> list[Evidence]:
 
 
 def stuck(graph: WaitGraph, ranks: list[int]) -> Verdict:
+    if graph.waits and all(graph.views[rank].state == "stopped" for rank in ranks):
+        return stopped(graph, ranks)
     first = graph.views[ranks[0]]
     summary = f"{_agree(ranks, 'is', 'are')} stuck, {doing(first, False)}."
     if graph.waits:
@@ -153,6 +156,21 @@ def all_waiting(graph: WaitGraph) -> Verdict:
     verdict.confidence = "medium"
     verdict.advice.append("Check the network and the GPUs; NCCL_DEBUG=INFO shows what NCCL is doing.")
     verdict.advice.append("TORCH_DISTRIBUTED_DEBUG=DETAIL checks that the ranks' collectives match.")
+    return verdict
+
+
+def after_gpu_fault(graph: WaitGraph) -> Verdict:
+    """The GPUs' watch adds which one it was."""
+    return _verdict("hang", graph, [], "The job has stood still since a GPU reported a fatal error.", "idle")
+
+
+def nccl_failed(graph: WaitGraph, errors: dict[int, str]) -> Verdict:
+    ranks = list(errors)
+    summary = f"NCCL reported an error on {name_ranks(ranks)}, after which its collectives cannot finish."
+    verdict = _verdict("nccl_error", graph, [], summary, "idle")
+    verdict.confidence = "medium"
+    verdict.evidence.insert(0, Evidence(f"{name_ranks(ranks)}: {errors[ranks[0]]} in its process group", "probe"))
+    verdict.advice.append("Check the network and the other nodes; NCCL_DEBUG=INFO shows what NCCL is doing.")
     return verdict
 
 

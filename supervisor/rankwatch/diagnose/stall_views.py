@@ -29,10 +29,14 @@ class RankView:
     still: float = 0.0  # seconds since its main thread last ran Python
     idle: float = 0.0  # seconds since any sign of work
     work: str = ""  # that sign, such as "using CPU"
+    deadlocked: float = 0.0  # seconds for which it has been blocked, with no deadline, on something inside itself
+    waits_on: str = ""  # else what it is seen to wait on, such as "a sleep"
+    catches: bool = False  # the script would survive a timeout of the collective that it is in
+    wait_timeout: float = 0.0  # that of the collective, where the probe knows better than a guess at its group
     hold: str = ""  # why it must not be ended now: "saving", "output" or "pause"
     stack: Rows = field(default_factory=list)  # only while it is quiet
     # By a key that all members share: backend, members, count (collectives entered), timeout, extended, and at times
-    # pending (the flight recorder's unfinished {number, op, sizes}), history, timed_out and destroyed.
+    # pending (the flight recorder's unfinished {number, op, sizes}), history, nccl_raises, error and destroyed.
     groups: dict[str, Json] = field(default_factory=dict)
     joining: Json | None = None  # while it makes a group: timeout, extended, and for the first group its address
     loading: bool = False  # waiting for its DataLoader

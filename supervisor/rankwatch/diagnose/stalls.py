@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from rankwatch.diagnose import stall_verdicts as words
 from rankwatch.diagnose.collectives import Wait, WaitGraph, deadlock, past_mismatch, recorded_mismatch, wait_graph
-from rankwatch.diagnose.stall_stacks import is_importing, is_leaving, place
-from rankwatch.diagnose.stall_views import RECENT, RankView
+from rankwatch.diagnose.stall_stacks import is_importing, is_leaving, place, waits_for_gpu
+from rankwatch.diagnose.stall_views import RECENT, RankView, members_of
 from rankwatch.model import Finding, Verdict
 from rankwatch.settings import Settings
 from rankwatch.text import duration, name_ranks
@@ -20,7 +20,10 @@ _RETURN_FACTOR = 4
 _NOTICE_AFTER = 30.0
 _LONE_NOTICE_AFTER = 120.0
 _NO_SIGNAL_AFTER = 300.0
-_LONE_AUTO = 1800.0
+SHORTEST_PATIENCE, LONGEST_PATIENCE = 60.0, 300.0  # with a deadlock for which others wait
+LONE_PATIENCE = 1800.0
+_CATCH_GRACE = 30.0  # for the probe to raise a timeout that the script will catch
+_MOST_FRAMES = 8
 
 
 @dataclass(frozen=True)
@@ -31,19 +34,19 @@ class Limits:
     longest_pause: float = 0.0  # that the job came back from
     unsaved_work: float = 0.0  # seconds of progress since the last checkpoint
     hangs: Mapping[str, int] = field(default_factory=dict)  # how many attempts each place has ended
+    has_checkpoint: bool = False
+    gpu_failed: bool = False  # one of the job's has just reported a fatal error
 
-    def patience(self, others_wait: bool, where: str = "", own_timeout: float | None = None) -> float:
-        """How long a stall with no sign of work may last."""
-        if self.hang_timeout == "off":
-            return math.inf
+    def patience(self, others_wait: bool, where: str | None = None, own_timeout: float | None = None) -> float:
+        """How long a deadlock may last; or any stall with no sign of work, where the user has given a time."""
+        returns = float(_RETURN_FACTOR ** min(self.hangs.get(where, 0), 16)) if where is not None else 1.0
         if not isinstance(self.hang_timeout, str):
-            seconds = self.hang_timeout
-        elif others_wait:
-            seconds = min(max(3 * self.longest_pause, self.unsaved_work, 60.0), 300.0)
-        else:
-            seconds = _LONE_AUTO
-        longer = seconds * float(_RETURN_FACTOR ** min(self.hangs.get(where, 0), 16))
-        return max(seconds, min(longer, own_timeout or self.max_pause))
+            return max(self.hang_timeout, min(self.hang_timeout * returns, own_timeout or self.max_pause))
+        if self.hang_timeout == "off" or not (others_wait or self.has_checkpoint):
+            return math.inf
+        if not others_wait:
+            return LONE_PATIENCE
+        return min(max(3 * self.longest_pause, self.unsaved_work, SHORTEST_PATIENCE) * returns, LONGEST_PATIENCE)
 
     def longest_wait(self, own_timeout: float | None) -> float:
         """A max_pause that the user did not choose never cuts the script's own timeout short."""
@@ -67,6 +70,7 @@ class Judgement:
     graph: WaitGraph
     verdict: Verdict | None = None
     age: float = 0.0  # seconds since the verdict's first sign
+    grace: float = 0.0  # seconds to hold the verdict back, in which the script is to get its exception
     notice: Notice | None = None
 
 
@@ -95,6 +99,32 @@ def late_rank_works(graph: WaitGraph, wait: Wait) -> bool:
     return any(is_working(view, within) for view in (graph.free if graph.roots else graph.views.values()))
 
 
+def may_wait(graph: WaitGraph, rank: int) -> bool:
+    """Whether a rank's probe is to let its collective wait past the script's timeout, for now."""
+    live = [view for view in graph.views.values() if view.live]
+    if any(view.state == "debugger" or view.hold for view in live):
+        return True
+    waits = [wait for wait in graph.waits if wait.rank == rank]
+    if not waits:  # the probe sees one that we do not
+        return graph.views[rank].quiet < 2 * SETTLED or any(is_working(view, _LONGEST_BREATHER) for view in live)
+    # Where no exception can be raised, our verdict ends the wait.
+    return not any(wait.raises and _has_timed_out(graph, wait) for wait in waits)
+
+
+def _has_timed_out(graph: WaitGraph, wait: Wait) -> bool:
+    # It takes a few seconds to know that a rank is idle, and for other nodes' views to come.
+    is_due = wait.timeout and wait.seconds >= max(wait.timeout, 2 * SETTLED if graph.unheard else SETTLED)
+    return bool(is_due) and not late_rank_works(graph, wait)
+
+
+def _is_on_gpu(view: RankView) -> bool:
+    return waits_for_gpu(view.stack) and not view.waits_on and not view.deadlocked
+
+
+def _cannot_go_on_for(view: RankView) -> float:
+    return view.state_for if view.state == "stopped" else min(view.deadlocked, view.idle)
+
+
 def hang_place(verdict: Verdict) -> str:
     return f"{verdict.frame.file}:{verdict.frame.line}" if verdict.frame else ""
 
@@ -108,6 +138,8 @@ class _Judge:
         self.free = graph.free
         self.roots = [graph.views[rank] for rank in graph.roots]
         self.waited = graph.waits[0].seconds if graph.waits else 0.0
+        self.caught = [wait for wait in graph.waits if wait.caught]
+        self.is_automatic = isinstance(limits.hang_timeout, str)
 
     def run(self) -> None:
         if any(view.state == "failed" for view in self.views):
@@ -148,13 +180,18 @@ class _Judge:
 
     def _hopeless(self) -> bool:
         graph = self.graph
-        mismatch = past_mismatch(self.views) or recorded_mismatch(graph, RECENT) or deadlock(graph, SETTLED)
+        mismatch = past_mismatch(self.views)
+        if not self.caught:  # else a timeout will set a rank free
+            mismatch = mismatch or recorded_mismatch(graph, RECENT) or deadlock(graph, SETTLED)
         if mismatch:
             # Views that are still to come may show which side is the minority.
             unseen = mismatch.group_size > sum(map(len, mismatch.camps.values()))
             if unseen and not mismatch.culprits and self.waited < 2 * SETTLED:
                 return True
             return self._end(words.mismatched(graph, mismatch))
+        on_gpu = [view.rank for view in self.views if view.still >= SETTLED and _is_on_gpu(view)]
+        if self.limits.gpu_failed and (on_gpu or self.waited >= SETTLED):
+            return self._end(words.after_gpu_fault(graph))
         if self.waited < SETTLED:
             return False
         left = [
@@ -163,29 +200,36 @@ class _Judge:
             if (view.state == "exited" and view.state_for >= SETTLED)
             or (view.still >= SETTLED and is_leaving(view.stack))
         ]
-        if left:
+        if left and not self.caught:
             return self._end(words.exited_early(graph, left))
-        halted = [view.rank for view in self.roots if view.state == "stopped" and view.state_for >= SETTLED]
-        if halted and self.limits.hang_timeout != "off":
-            return self._end(words.stopped(graph, halted))
-        return False
+        patience = max(self._patience(), SETTLED)
+        halted = [view.rank for view in self.roots if view.state == "stopped" and view.state_for >= patience]
+        return bool(halted) and self.waited >= patience and self._end(words.stopped(graph, halted))
+
+    def _patience(self, where: str | None = None) -> float:
+        """With a rank that others wait for. A timeout that the script will catch gets to fire, if it is near."""
+        patience = self.limits.patience(True, where, self.graph.waits[0].timeout)
+        near = (wait.timeout + SETTLED for wait in self.caught if wait.timeout and wait.timeout <= LONGEST_PATIENCE)
+        return max([patience, *near]) if self.is_automatic else patience
 
     def _deadline(self) -> bool:
         """The script's own timeout, which torch no longer enforces where the probe has extended it."""
-        # Where torch has the real timeout, it gets to fire first: the script may mean to catch that.
-        overdue = (w for w in self.graph.waits if w.timeout and w.seconds >= w.timeout + (0 if w.extended else SETTLED))
-        late = next(overdue, None)
+
+        def is_overdue(wait: Wait) -> bool:
+            # Where torch has the real timeout, it gets to fire first.
+            grace = _CATCH_GRACE if wait.caught else 0 if wait.extended else SETTLED
+            return bool(wait.timeout and wait.seconds >= wait.timeout + grace)
+
+        late = next(filter(is_overdue, self.graph.waits), None)
         if late is None or late.timeout is None:
             return False
         if late.op == "init_process_group":
             return late.extended and self._end(words.never_met(self.graph))
-        if late_rank_works(self.graph, late):
-            if late.extended and late.seconds < self.limits.max_pause:
+        if not _has_timed_out(self.graph, late):
+            if late.extended and late.seconds < self.limits.max_pause and late_rank_works(self.graph, late):
                 self._tell_of_extension(late, late.timeout)
             return False
-        # It takes a few seconds to know that a rank is idle, and for other nodes' views to come.
-        if late.seconds < (2 * SETTLED if self.graph.unheard else SETTLED):
-            return False
+        self.judgement.grace = SETTLED if late.extended and late.raises else 0.0
         reason = f", past the script's timeout of {duration(late.timeout)}"
         return self._end(words.timed_out(self.graph, late, False, reason))
 
@@ -209,6 +253,11 @@ class _Judge:
         meeting = any(wait.op == "init_process_group" for wait in graph.waits)
         if not isinstance(limits.startup_timeout, str) and seconds >= limits.startup_timeout:
             return self._end(words.never_met(graph) if meeting else words.never_started(graph, seconds))
+        if graph.waits and not graph.unheard:
+            patience = max(self._patience(), SHORTEST_PATIENCE)
+            culprits = [view.rank for view in self.roots if min(_cannot_go_on_for(view), self.waited) >= patience]
+            if culprits and not any(map(is_working, self.free)):
+                return self._end(words.stuck(graph, culprits))
         if meeting:
             if self.waited >= limits.notice_after(_NOTICE_AFTER / 2):
                 self._tell(f"rendezvous {_stage(self.waited)}", words.rendezvous(graph))
@@ -243,36 +292,72 @@ class _Judge:
                 text = f"{words.waiting(graph)} for rank {late.rank}, which is {words.doing(late, True)}."
                 self._tell(f"working {place(graph.views[longest.rank].stack)}", f"{text} It is left to run.")
             return True
-        culprits = [view.rank for view in self.roots if view.live]
-        verdict = words.stuck(graph, culprits) if culprits else words.all_waiting(graph)
-        return self._act_or_warn(verdict, idle, self.limits.patience(True, hang_place(verdict), longest.timeout))
+        suspects = [view for view in self.roots if view.live]
+        if not suspects:
+            verdict = words.all_waiting(graph)
+            # A rank may have started its part of the collective and gone on to wait for something else.
+            can_end = self.caught or any(view.waits_on for view in self.views)
+            lasted = None if can_end and self.is_automatic else idle
+        else:
+            culprits, lasted = self._culprits(suspects, idle)
+            verdict = words.stuck(graph, culprits)
+        return self._act_or_warn(verdict, idle, lasted, self._patience(hang_place(verdict)), longest.timeout)
 
     def _alone(self) -> bool:
-        """Nobody waits in a collective."""
+        """Nobody is seen to wait in a collective."""
         idle = min(0.0 if view.hold else view.idle for view in self.free)
         if idle < min(RECENT, self.limits.patience(False)):
             return True
-        stopped = [view.rank for view in self.free if view.state == "stopped"]
-        verdict = words.stuck(self.graph, stopped or [view.rank for view in self.free])
+        culprits, lasted = self._culprits(self.free, idle)
+        verdict = words.stuck(self.graph, culprits)
         verdict.confidence = "medium"
         timeouts = [group.get("timeout") or 0 for group in self.free[0].groups.values()]
         patience = self.limits.patience(False, hang_place(verdict), max(timeouts, default=None))
-        return self._act_or_warn(verdict, idle, patience)
-
-    def _act_or_warn(self, verdict: Verdict, idle: float, patience: float) -> bool:
-        graph = self.graph
-        if idle >= patience and not graph.unheard:
+        unseen = self._unseen_timeout()
+        if unseen and idle >= unseen:
             return self._end(verdict)
-        if idle < min(patience / 2, _NOTICE_AFTER if graph.waits else _LONE_NOTICE_AFTER):
+        return self._act_or_warn(verdict, idle, lasted, patience, unseen)
+
+    def _unseen_timeout(self) -> float | None:
+        """With no flight recorder, a rank that waits for its GPU may wait for NCCL, whose watchdog we are holding."""
+        groups = (group for view in self.free if _is_on_gpu(view) for group in view.open_groups.values())
+        shared = (group for group in groups if len(members_of(group["members"])) > 1)
+        unrecorded = (group for group in shared if group["backend"] == "nccl" and group.get("pending") is None)
+        return max((group["timeout"] for group in unrecorded if group.get("extended")), default=None)
+
+    def _culprits(self, suspects: list[RankView], idle: float) -> tuple[list[int], float | None]:
+        """The ranks to blame, and how much of the patience they have used: None if their waits can still end."""
+        stopped = [view for view in suspects if view.state == "stopped"]
+        if not self.is_automatic:
+            return [view.rank for view in (suspects if self.graph.waits else stopped or suspects)], idle
+        blocked = stopped or [view for view in suspects if view.deadlocked]
+        lasted = min(max(map(_cannot_go_on_for, blocked)), idle) if blocked else None
+        return [view.rank for view in blocked or suspects], lasted
+
+    def _act_or_warn(
+        self, verdict: Verdict, idle: float, lasted: float | None, patience: float, timeout: float | None
+    ) -> bool:
+        graph = self.graph
+        if lasted is not None and lasted >= patience and not graph.unheard:
+            return self._end(verdict)
+        if idle < min(patience / 2, (timeout or math.inf) / 2, _NOTICE_AFTER if graph.waits else _LONE_NOTICE_AFTER):
             return True
+        ends_early = lasted is not None and patience < (timeout or math.inf)
         if graph.unheard:
             outlook = f"Nothing is known of {name_ranks(graph.unheard)}, so the job is left to run."
-        elif patience == math.inf:
-            outlook = "hang_timeout is off, so the job is left to run."
-        else:
+        elif ends_early:
             outlook = f"The attempt ends if this lasts {duration(patience)}."
+        elif timeout:
+            outlook = f"This may last until the script's timeout of {duration(timeout)}."
+        elif lasted is not None and self.limits.hang_timeout == "auto":
+            outlook = "With no checkpoint to go on from, the job is left to run."
+        else:
+            outlook = "The job is left to run."
         lines = [f"No sign of work for {duration(idle)}. {outlook}", *words.whereabouts(graph)]
-        return self._tell(f"idle {hang_place(verdict)}", "\n".join(lines), with_stacks=True)
+        if verdict.stacks:
+            lines.append(f"The stack of {name_ranks(verdict.stacks[0].ranks)}:")
+            lines += [f"  {frame}" for frame in verdict.stacks[0].frames[-_MOST_FRAMES:]]
+        return self._tell(f"idle {hang_place(verdict)} {ends_early}", "\n".join(lines), with_stacks=True)
 
 
 def no_signal(seconds: float, where: str = "") -> Notice:

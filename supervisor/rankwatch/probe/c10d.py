@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
+from datetime import timedelta
 
 from . import hooks
 
@@ -15,6 +17,7 @@ MODULE = "torch.distributed.distributed_c10d"
 
 _RECORDERS = {"nccl": "_dump_nccl_trace_json", "gloo": "_dump_fr_trace_json"}
 _ENTRY_START = b'{"collective_seq_id"'  # the recorder writes each entry's keys in alphabetical order
+_UNUSED_TAG = 0x7A11_0000
 _decoder = json.JSONDecoder()
 
 
@@ -71,6 +74,14 @@ def groups() -> list[Any]:
     return [group for group in list(_table("pg_map")) if hasattr(group, "rank")]
 
 
+def has_nccl() -> bool:
+    return bool(_optional(lambda: sys.modules[MODULE].is_nccl_available()))
+
+
+def is_live(group: Any) -> bool:
+    return group in _table("pg_map")
+
+
 def default_group() -> Any:
     return _optional(lambda: sys.modules[MODULE].GroupMember.WORLD)
 
@@ -103,8 +114,22 @@ def sequence_number(group: Any, device: str | None) -> int | None:
     return number if isinstance(number, int) else None
 
 
-def watchdog_fired(group: Any) -> bool:
-    return bool(_optional(lambda: _backend(group, "cuda").get_error().name == "TIMEOUT"))
+def nccl_error(group: Any) -> str:
+    """What NCCL's watchdog has found: "TIMEOUT", "COMM_ERROR", "REMOTE_ERROR" or nothing."""
+    name = _optional(lambda: _backend(group, "cuda").get_error().name)
+    return name if name and name != "SUCCESS" else ""
+
+
+def close_gloo_connections(group: Any) -> None:
+    """When any wait times out, gloo closes all connections of its context. So wait for what nobody sends."""
+    backend = _optional(lambda: _backend(group, "cpu")) or group
+    nothing = sys.modules["torch"].empty(1, device="cpu")
+    # There is a context for each network interface, and the tag chooses among them.
+    for tag in range(_UNUSED_TAG, _UNUSED_TAG + os.environ.get("GLOO_SOCKET_IFNAME", "").count(",") + 1):
+        try:
+            backend.recv([nothing], (group.rank() + 1) % group.size(), tag).wait(timedelta(milliseconds=1))
+        except RuntimeError:
+            continue
 
 
 def set_store_timeout(group: Any, timeout: Any) -> None:

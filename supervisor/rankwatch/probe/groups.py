@@ -12,7 +12,7 @@ from . import c10d, crashes, hooks, link, rank, recorder, state, timeouts, where
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any, Callable
 
 _RECORDER_AFTER = 1.5  # seconds without progress
@@ -45,8 +45,8 @@ _collectives = 0
 _joining: dict[str, Any] | None = None
 _creating = 0
 # Python ends a thread that wants the GIL during shutdown, and inside a torch call that aborts the process.
-_reading = _thread.RLock()
-_closed = False
+reading = _thread.RLock()
+closed = False
 
 
 def install() -> None:
@@ -67,15 +67,15 @@ def _watch_groups(module: ModuleType) -> None:
 
 
 def _close() -> None:
-    global _closed
-    _closed = True
-    if _reading.acquire(timeout=5):
-        _reading.release()
+    global closed
+    closed = True
+    if reading.acquire(timeout=5):
+        reading.release()
 
 
 def _forget_in_child() -> None:
-    global _reading
-    _reading = _thread.RLock()
+    global reading
+    reading = _thread.RLock()
 
 
 def _creating_group(original: Callable[..., Any], begin: Callable[..., None] | None) -> Callable[..., Any]:
@@ -123,7 +123,7 @@ def _created(group: Any, is_default: bool) -> None:
         return
     if is_default:
         rank.become_rank(group.rank(), group.size())
-    with _reading:
+    with reading:
         known = None if group in _known else _look_up(group)
         if known is not None and len(known.backends) == 1:
             known.start = c10d.sequence_number(group, None) or 0  # torch 1.13 starts at a random number
@@ -156,25 +156,39 @@ def _look_up(group: Any) -> _Group | None:
 
 
 def _read(pulse: dict[str, Any]) -> None:
-    with _reading:
-        if _closed and not whereabouts.on_main_thread():
+    with reading:
+        if closed and not whereabouts.on_main_thread():
             pulse["progress"]["collectives"] = _collectives
             return
         now = time.monotonic()
         live = _count(pulse)
         pulse["blocked"] = bool(live or _creating) and _is_blocked(live)
         if _creating:
-            pulse["joining"] = _describe_joining()
+            pulse["joining"] = describe_joining()
         if whereabouts.quiet_for(pulse) >= _RECORDER_AFTER:
             _add_pending(pulse, live)
         if any("nccl" in known.backends for _, known in live):
             _add_nccl(pulse, live, now)
 
 
+def live_groups() -> list[tuple[Any, _Group]]:
+    """The groups that are ready for use. Hold `reading`."""
+    found = [(group, _known.get(group) if _creating else _look_up(group)) for group in c10d.groups()]
+    return [(group, known) for group, known in found if known is not None]
+
+
+def position() -> int:
+    """Changes with each pulse that finds a collective entered."""
+    return _collectives
+
+
+def may_wait(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_code.co_filename.endswith(_WAITING_PLACES)
+
+
 def _is_blocked(live: list[tuple[Any, _Group]]) -> bool:
     """Whether the main thread waits for other ranks, as far as this rank alone can tell."""
-    frame = whereabouts.main_frame()
-    if frame is not None and frame.f_code.co_filename.endswith(_WAITING_PLACES):
+    if may_wait(whereabouts.main_frame()):
         return True
     on_nccl = any("nccl" in known.backends for _, known in live)
     return on_nccl and any(enqueued > completed for enqueued, completed in c10d.recorder_status("nccl"))
@@ -182,13 +196,9 @@ def _is_blocked(live: list[tuple[Any, _Group]]) -> bool:
 
 def _count(pulse: dict[str, Any]) -> list[tuple[Any, _Group]]:
     global _collectives
-    live = []
+    live = live_groups() if c10d.is_loaded() else []
     counts = {}
-    for group in c10d.groups() if c10d.is_loaded() else ():
-        known = _known.get(group) if _creating else _look_up(group)
-        if known is None:
-            continue
-        live.append((group, known))
+    for group, known in live:
         _announce(group, known)
         for backend, device in known.backends.items():
             key, number = known.key(backend), c10d.sequence_number(group, device)
@@ -210,11 +220,14 @@ def _announce(group: Any, known: _Group) -> None:
             link.emit("group_sample", key=known.key(backend), backend=backend, members=known.ranks, **deadline)
 
 
-def _describe_joining() -> dict[str, Any]:
+def describe_joining() -> dict[str, Any] | None:
+    """None unless a group is being made."""
+    if not _creating:
+        return None
     connecting = timeouts.connecting or {}
     # Neither extending nor tuning applies to the rendezvous.
     timeout = connecting.get("own" if _joining else "timeout")
-    extended = connecting.get("extended") or timeout != connecting.get("timeout")
+    extended = timeout != connecting.get("given")
     return {**(_joining or {}), "timeout": timeout, "extended": bool(extended)}
 
 
@@ -230,16 +243,16 @@ def _add_pending(pulse: dict[str, Any], live: list[tuple[Any, _Group]]) -> None:
 
 def _add_nccl(pulse: dict[str, Any], live: list[tuple[Any, _Group]], now: float) -> None:
     groups = [(group, known) for group, known in live if "nccl" in known.backends]
-    pulse["timed_out"] = [known.key("nccl") for group, known in groups if c10d.watchdog_fired(group)]
+    pulse["errors"] = {known.key("nccl"): error for group, known in groups if (error := c10d.nccl_error(group))}
     by_name = recorder.history_if_due(now)
     pulse["history"] = {known.key("nccl"): by_name[known.name] for _, known in groups if known.name in by_name}
 
 
 def _send_last_operations() -> None:
     """A gloo mismatch ends the ranks between two pulses, so these go with an exception, or on request."""
-    with _reading:
+    with reading:
         groups = [known for known in _known.values() if "gloo" in known.backends]
-        by_name = recorder.latest("gloo") if groups and (whereabouts.on_main_thread() or not _closed) else {}
+        by_name = recorder.latest("gloo") if groups and (whereabouts.on_main_thread() or not closed) else {}
     recorded = {known.key("gloo"): known for known in groups if known.name in by_name}
     if recorded:  # a rank that is shutting down has none, and must not take back what went with its exception
         link.emit(

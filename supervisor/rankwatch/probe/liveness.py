@@ -12,20 +12,22 @@ _MOST_DESCRIPTORS = 4096
 
 _libc = ctypes.PyDLL(None)  # keeps the GIL: these calls never block
 _flag = ctypes.create_string_buffer(128)
+_runs = 0
 
 
-def interpreter_ran() -> bool:
-    """Whether the main thread has run any Python since the last call.
+def interpreter_runs() -> int:
+    """A count that rises if the main thread has run any Python since the last call.
 
     A loop that spends nearly all its time on one line shows the same stack as a call that never returns. So leave
     a pending call, which only the main thread runs: `sigemptyset`, as a C function that clears a flag and returns 0.
     """
-    if _flag.raw[0]:
-        return False
-    _flag[0] = b"\1"
-    if _libc.Py_AddPendingCall(_libc.sigemptyset, _flag) != 0:
-        _flag[0] = b"\0"
-    return True
+    global _runs
+    if not _flag.raw[0]:
+        _runs += 1
+        _flag[0] = b"\1"
+        if _libc.Py_AddPendingCall(_libc.sigemptyset, _flag) != 0:
+            _flag[0] = b"\0"
+    return _runs
 
 
 def network_bytes() -> int:

@@ -9,7 +9,7 @@ import os
 import sys
 import threading  # here, not on the probe's thread: it takes the thread that imports it for the main one
 
-from . import state
+from . import hooks, link, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,8 +18,11 @@ if TYPE_CHECKING:
 
 DUMP_SIGNAL = _signal.SIGRTMIN + 9
 _MOST_FRAMES = 100
-_PROBE_FOLDER = os.path.dirname(__file__)
+PROBE_FOLDER = os.path.dirname(__file__)
 
+_HAS_FAST_LOCALS = 0x1
+
+own_threads: list[int] = []  # the probe's, as the kernel numbers them
 _dump_file: int | None = None
 _catches_crashes = False
 
@@ -29,6 +32,22 @@ def dump_path(directory: str, pid: int) -> str:
     return os.path.join(directory, f"{pid}.stacks")
 
 
+def is_probes(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(PROBE_FOLDER)
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of the frame's local variables."""
+    code, snapshot = frame.f_code, frame.f_locals
+    variables = dict(snapshot)
+    # Before Python 3.13 the frame keeps that snapshot, and so a tensor that the script deletes would live on.
+    is_snapshot = type(snapshot) is dict and code.co_flags & _HAS_FAST_LOCALS
+    if is_snapshot and frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
 def rows(frames: Iterable[tuple[FrameType, int]], with_code: bool = True) -> list[list[Any]]:
     """`[file, line, function, code]` for each frame that is not the probe's own."""
     import linecache
@@ -36,7 +55,7 @@ def rows(frames: Iterable[tuple[FrameType, int]], with_code: bool = True) -> lis
     found = []
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if not file.startswith(_PROBE_FOLDER):
+        if not is_probes(frame):
             code = linecache.getline(file, line or 0).strip()[:200] if with_code else ""
             found.append([file, line or 0, frame.f_code.co_name, code])
     return found[-_MOST_FRAMES:]
@@ -56,7 +75,7 @@ def main_stack(with_code: bool = True) -> list[list[Any]]:
 
 
 def start_thread(work: Callable[[], None] | None = None) -> None:
-    """Make this process's stacks available, and run `work` on the probe's thread (or leave that idle).
+    """Make this process's stacks available, and run `work` on the probe's thread (or only answer requests there).
 
     The request for stacks is a signal, which would cut short a system call of the main thread. So it is sent to
     this thread alone, which in turn blocks the signals that are meant for the script.
@@ -71,24 +90,40 @@ def start_thread(work: Callable[[], None] | None = None) -> None:
     main_thread = threading.main_thread().ident or 0
 
     def run() -> None:
-        fatal = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL, _signal.SIGABRT}
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - fatal - {DUMP_SIGNAL})
         try:
             os.write(file, f"{_thread.get_native_id()} {main_thread:#018x}\n".encode())
         except OSError:
             pass  # a full temporary folder costs only the stacks
-        if work is not None:
-            work()
+        (work or _answer_requests)()
         forever = _thread.allocate_lock()
         while forever.acquire():
             pass
 
     # A bare thread, which `threading.enumerate()` does not list and no exit waits for.
-    _thread.start_new_thread(run, ())
+    _thread.start_new_thread(run_unseen, (run,))
+
+
+def run_unseen(work: Callable[[], None]) -> None:
+    """The body of each of the probe's threads, which take no signal that is meant for the script."""
+    fatal = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL, _signal.SIGABRT}
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - fatal - {DUMP_SIGNAL})
+    own_threads.append(_thread.get_native_id())
+    work()
+
+
+def _answer_requests() -> None:
+    try:
+        while link.channel is not None:
+            for request in link.channel.receive(None):
+                if request.get("kind") in state.requests:
+                    hooks.attempt(state.requests[request["kind"]], request)
+    except (EOFError, OSError, ValueError):
+        return
 
 
 def _forget_in_child() -> None:
     global _dump_file, _catches_crashes
+    own_threads.clear()
     if _dump_file is not None:
         faulthandler.unregister(DUMP_SIGNAL)
         if _catches_crashes:

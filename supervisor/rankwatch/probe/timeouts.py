@@ -1,7 +1,9 @@
-"""Give each process group a long timeout, and remember the script's own for the supervisor to enforce."""
+"""Give each process group a long timeout, and remember the script's own for `watchdog` to enforce."""
 
 from __future__ import annotations
 
+import os
+import sys
 import weakref
 from datetime import timedelta
 
@@ -9,16 +11,19 @@ from . import c10d, hooks, rank, stacks, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import FrameType
     from typing import Any, Callable
 
 # torch's timeout comes this long after the supervisor's last deadline, so that the verdict is the supervisor's.
 _MARGIN = 300.0
 
-# For each group: "own" (the script's seconds), "timeout" (those, or the tuned ones), "extended" (whether torch was
-# given more) and "set_at" (the stack that set it).
+# For each group: "own" (the script's seconds), "timeout" (those, or the tuned ones), "given" (torch's), "extended"
+# (whether that is more), "nccl_raises", "caught" (a timeout while it is made would be) and "set_at" (a stack).
 _deadlines: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 # That of the group being made, while its ranks connect.
 connecting: dict[str, Any] | None = None
+# Whether the timeout of some group reaches the script as an exception.
+any_raises = False
 
 
 def install() -> None:
@@ -34,16 +39,58 @@ def deadline_of(group: Any) -> dict[str, Any]:
     return _deadlines.get(group) or (_deadlines.get(default) if default is not None else None) or {}
 
 
+def held_timeout(group: Any) -> float | None:
+    """The seconds after which a wait in this group is to fail, where torch does not know them."""
+    deadline = deadline_of(group)
+    return deadline["timeout"] if deadline.get("extended") else None
+
+
+def is_caught(frame: FrameType | None) -> bool:
+    def read_handlers() -> bool:
+        from . import catching
+
+        return catching.catches_timeout(frame)
+
+    return hooks.attempt(read_handlers) is not False
+
+
+def nccl_setting(name: str) -> str:
+    return os.environ.get(f"TORCH_NCCL_{name}") or os.environ.get(f"NCCL_{name}", "")
+
+
+def _nccl_raises() -> bool:
+    """Whether NCCL's errors are left to the script. Else its watchdog aborts the process."""
+    blocks = nccl_setting("BLOCKING_WAIT").lower() in ("1", "y", "yes", "t", "true")
+    return blocks or nccl_setting("ASYNC_ERROR_HANDLING") == "2"
+
+
+def _can_enforce(backends: str) -> bool:
+    """Whether we can end a wait on these backends just as torch would."""
+    names = [part.rpartition(":")[2] for part in backends.lower().split(",")]
+    if os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
+        return False  # each collective first waits in a hidden group
+    return all(name == "gloo" or (("nccl" in name or name == "undefined") and not _nccl_raises()) for name in names)
+
+
 def _tuned() -> float:
     return float(state.plan.get("changes", {}).get("timeout_s") or 0)
 
 
-def _choose(own: timedelta) -> tuple[timedelta, dict[str, Any]]:
+def _choose(own: timedelta, backends: str, caught: bool = False) -> tuple[timedelta, dict[str, Any]]:
+    from . import watchdog
+
     settings = state.plan.get("settings", {})
-    deadline = max(own.total_seconds(), _tuned())
-    extended = bool(settings.get("extend_timeouts")) and own > timedelta(0) and deadline < settings["max_pause"]
-    given = timedelta(seconds=settings["max_pause"] + _MARGIN if extended else deadline)
-    return given, {"own": own.total_seconds(), "timeout": deadline, "extended": extended, "set_at": stacks.main_stack()}
+    timeout = max(own.total_seconds(), _tuned())
+    extended = bool(settings.get("extend_timeouts")) and own > timedelta(0) and timeout < settings["max_pause"]
+    extended = extended and not caught and _can_enforce(backends)
+    given = settings["max_pause"] + _MARGIN if extended else timeout
+    watchdog.watch(timeout)
+    deadline = {"own": own.total_seconds(), "timeout": timeout, "given": given, "extended": extended, "caught": caught}
+    return timedelta(seconds=given), {**deadline, "nccl_raises": _nccl_raises(), "set_at": stacks.main_stack()}
+
+
+def _backends(group: Any) -> str:
+    return ",".join(c10d.backends_of(group)) if c10d.is_live(group) else "unknown"
 
 
 def _lengthening(group_of: Callable[[dict[str, Any], Any], Any]) -> Callable[[Any], Any]:
@@ -84,7 +131,13 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]
     own = arguments.get("timeout")
     if not isinstance(own, timedelta) or state.role != "rank":
         return None
-    arguments["timeout"], deadline = _choose(own)
+    is_new = "store" in arguments
+    other = arguments.get("group") or arguments.get("parent_pg") or c10d.default_group()
+    backends = str(arguments["backend"]) if is_new else _backends(other)
+    # gloo connects at once, and nothing but its own timeout can interrupt that.
+    on_gloo = "gloo" in backends or (backends == "undefined" and not c10d.has_nccl())
+    caught = is_new and on_gloo and is_caught(sys._getframe())
+    arguments["timeout"], deadline = _choose(own, backends, caught)
     c10d.move_options_timeout(arguments, own, arguments["timeout"])
     return call, deadline
 
@@ -92,7 +145,16 @@ def _rewrite(function: Any, args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]
 def _remember(group: Any, deadline: dict[str, Any]) -> None:
     if not hasattr(group, "rank"):
         return  # this rank is not a member
+    global any_raises
     _deadlines[group] = deadline
+    on_gloo = "gloo" in _backends(group)
+    any_raises = any_raises or on_gloo or deadline["nccl_raises"]
+    if on_gloo and deadline["extended"] and group.size() > 1:
+        from . import works
+
+        works.install()
+    if deadline["caught"] and hasattr(group, "set_timeout"):
+        group.set_timeout(timedelta(seconds=deadline["own"]))  # now that it is connected, through our wrapper
     if _tuned():
         _tune_barriers()
         # NCCL connects in its first collective, through the store: there, the store's timeout is the collective's.
@@ -102,7 +164,8 @@ def _remember(group: Any, deadline: dict[str, Any]) -> None:
 
 def _lengthening_method(original: Callable[..., Any]) -> Callable[..., Any]:
     def set_timeout(group: Any, timeout: Any) -> Any:
-        chosen = hooks.attempt(_choose, timeout) if isinstance(timeout, timedelta) and state.role == "rank" else None
+        is_ours = isinstance(timeout, timedelta) and state.role == "rank"
+        chosen = hooks.attempt(lambda: _choose(timeout, _backends(group))) if is_ours else None
         result = original(group, chosen[0] if chosen else timeout)
         if chosen:
             hooks.attempt(_remember, group, chosen[1])

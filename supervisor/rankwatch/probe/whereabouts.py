@@ -15,15 +15,33 @@ if TYPE_CHECKING:
     from typing import Any
 
 _QUIET_AFTER = 0.5
+_PROBE_FOLDER = os.path.dirname(__file__)
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
+# The functions in which a debugger or console waits for its user. Most debuggers are built on the standard library's.
+_STANDARD_PROMPTS = {"bdb.py": "trace_dispatch dispatch_line", "pdb.py": "interaction", "code.py": "interact"}
+_OTHER_PROMPTS = {
+    "pydevd": "do_wait_suspend",
+    "debugpy.server.api": "__call__ wait_for_client",
+    "IPython.terminal.embed": "mainloop",
+    "pudb.debugger": "interaction",
+}
 
 _last_progress: tuple[object, float] = (None, 0.0)
 _main_thread = 0
+_runs = 0
 
 
 def install() -> None:
     _note_main_thread()
     os.register_at_fork(after_in_child=_note_main_thread)
     state.pulse_readers.append(_read)
+    state.requests["threads"] = _describe_threads
+
+
+def _describe_threads(request: dict[str, Any]) -> None:
+    from . import threads
+
+    threads.describe(request)
 
 
 def _note_main_thread() -> None:
@@ -31,13 +49,21 @@ def _note_main_thread() -> None:
     _main_thread = _thread.get_ident()
 
 
+def main_thread() -> int:
+    return _main_thread
+
+
 def on_main_thread() -> bool:
     return _thread.get_ident() == _main_thread
 
 
 def main_frame() -> FrameType | None:
+    """The main thread's innermost frame, leaving out the probe's wrappers."""
     # Not through `threading`: if the probe's thread imported it first, Python would wait for that thread at exit.
-    return sys._current_frames().get(_main_thread)
+    frame = sys._current_frames().get(_main_thread)
+    while frame is not None and frame.f_code.co_filename.startswith(_PROBE_FOLDER):
+        frame = frame.f_back
+    return frame
 
 
 def quiet_for(pulse: dict[str, Any]) -> float:
@@ -57,13 +83,29 @@ def _read(pulse: dict[str, Any]) -> None:
 
     pulse["quiet"] = {
         "stack": stacks.stack_of(main_frame()),
-        "thread": _thread.get_native_id(),
+        "threads": stacks.own_threads,
+        "debugger": in_debugger(main_frame()),
+        "spawned": getattr(sys.modules.get("multiprocessing.process"), "_parent_process", None) is not None,
         "cuda": bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False)),
     }
     hooks.attempt(_add_liveness, pulse["quiet"])
 
 
+def in_debugger(frame: FrameType | None) -> bool:
+    while frame is not None:
+        folder, _, file = frame.f_code.co_filename.rpartition("/")
+        prompts = _STANDARD_PROMPTS.get(file) if folder == _STANDARD_FOLDER else None
+        if frame.f_code.co_name in (prompts or _OTHER_PROMPTS.get(frame.f_globals.get("__name__", ""), "")).split():
+            return True
+        if frame.f_code.co_name == "_do_wait_suspend":  # pydevd's too, which PyCharm runs as `__main__`
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _add_liveness(quiet: dict[str, Any]) -> None:
+    global _runs
     from . import liveness  # not every Python has ctypes
 
-    quiet.update(ran=liveness.interpreter_ran(), network=liveness.network_bytes())
+    before, _runs = _runs, liveness.interpreter_runs()
+    quiet.update(ran=_runs != before, network=liveness.network_bytes())

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import NamedTuple
 
-_TICKS = os.sysconf("SC_CLK_TCK")
+from rankwatch.watch import tasks
+
 _BUSY_SHARE = 0.05  # of a core
 _MAIN_BYTES = 512  # a second
 _BACKGROUND_WRITTEN = 1024
@@ -15,56 +15,14 @@ _BACKGROUND_READ = 64 * 1024  # monitoring threads read /proc all the time
 _FEW_SLEEPS = 5
 # These poll or report on their own, whether or not the job does anything.
 _BYSTANDERS = ("wandb", "gpu_stats", "nvidia-smi", "tensorboard")
-_POLLING_THREADS = ("gloo", "pt_gloo", "pt_nccl", "pt_tcpstore", "NCCL", "cuda")
-
-
-class Stat(NamedTuple):
-    name: str
-    state: str
-    parent: int
-    cpu: float  # seconds
-    reaped_cpu: float  # of the children that it has waited for
-
-
-def _read(path: str) -> str:
-    try:
-        with open(f"/proc/{path}", "rb", buffering=0) as file:
-            return file.read(8192).decode(errors="replace")
-    except OSError:
-        return ""
-
-
-def stat(task: int | str) -> Stat | None:
-    name, _, rest = _read(f"{task}/stat").partition("(")[2].rpartition(")")
-    fields = rest.split()
-    if len(fields) < 15:
-        return None
-    own, reaped = int(fields[11]) + int(fields[12]), int(fields[13]) + int(fields[14])
-    return Stat(name, fields[0], int(fields[1]), own / _TICKS, reaped / _TICKS)
-
-
-def _io(task: int | str) -> tuple[int, int]:
-    """Bytes read and written."""
-    fields = _read(f"{task}/io").split()
-    return (int(fields[1]), int(fields[3])) if len(fields) > 3 else (0, 0)
-
-
-def _sleeps(task: str) -> int:
-    fields = _read(f"{task}/status").partition("\nvoluntary_ctxt_switches:")[2].split()
-    return int(fields[0]) if fields else 0
-
-
-def _queued(task: str) -> float:
-    """Seconds spent waiting for a core."""
-    fields = _read(f"{task}/schedstat").split()
-    return int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
-
-
-def _list(folder: str) -> list[str]:
-    try:
-        return [name for name in os.listdir(f"/proc/{folder}") if name.isdecimal()]
-    except OSError:
-        return []
+# Light work is CPU time beyond that of polling: each time that a poll or a heartbeat wakes, it uses 0.05 to 0.4 ms.
+_POLL_COST = 0.0005
+_MOST_POLLING_SHARE = 0.02
+_LIGHT_SHARE = 0.0025
+_LIGHT_SHARE_IN_DEADLOCK = 0.01  # where the main thread does not depend on it, it is more likely a monitor
+_FINISHED_CHILDREN_SHARE = 0.015  # a poll may run a command each time
+_LIGHT_SPAN = (4.0, 30.0)  # seconds over which the shares are taken, at least and at most
+_LONGEST_BURST = 0.1
 
 
 class Family:
@@ -74,26 +32,33 @@ class Family:
         self._parents: dict[int, int] = {}
         self._children: dict[int, list[int]] = {}
         self._read_at: float | None = None
+        self.ranks: Collection[int] = ()  # under Lightning, rank 0 is the parent of the others
 
-    def descendants(self, pid: int, now: float) -> list[int]:
+    def helpers(self, pid: int, now: float) -> list[int]:
+        """The descendants that may work for the process."""
         if self._read_at != now:
             self._read_at = now
             self._refresh()
-        found = list(self._children.get(pid, ()))
-        for child in found:
-            found += [grandchild for grandchild in self._children.get(child, ()) if grandchild not in found]
-        return found
+        found = [pid]
+        for parent in found:
+            children = (child for child in self._children.get(parent, ()) if child not in (*found, *self.ranks))
+            found += [child for child in children if _may_work(tasks.stat(child))]
+        return found[1:]
 
     def _refresh(self) -> None:
         parents = {}
-        for pid in map(int, _list("")):
+        for pid in map(int, tasks.numbered("")):
             if pid in self._parents:
                 parents[pid] = self._parents[pid]
-            elif (found := stat(pid)) is not None:
+            elif (found := tasks.stat(pid)) is not None:
                 parents[pid] = found.parent
         self._parents, self._children = parents, defaultdict(list)
         for pid, parent in parents.items():
             self._children[parent].append(pid)
+
+
+def _may_work(process: tasks.Stat | None) -> bool:
+    return process is not None and process.state != "Z" and not process.name.startswith(_BYSTANDERS)
 
 
 @dataclass
@@ -121,9 +86,9 @@ class Meter:
     def forget(self) -> None:
         self._last, self._stirred = None, False
 
-    def sign_of_work(self, now: float, probe_thread: int | None, spinning: bool) -> str:
+    def sign_of_work(self, now: float, probe_threads: Collection[int], spinning: bool) -> str:
         """What shows that the process worked since the last call, or "". While `spinning`, its own CPU does not."""
-        before, reading = self._last, self._take(now, probe_thread)
+        before, reading = self._last, self._take(now, probe_threads)
         self._last = reading
         if before is None or reading is None or now <= before.at:
             return ""
@@ -136,23 +101,23 @@ class Meter:
         if reading.main_io - before.main_io >= _MAIN_BYTES * seconds:
             return "reading or writing"
         # Loggers and monitors stir now and then; work in the background keeps on.
-        sign = self._background(before, reading, seconds, probe_thread, spinning)
+        sign = self._background(before, reading, seconds, probe_threads, spinning)
         stirred, self._stirred = self._stirred, bool(sign)
         return sign if stirred else ""
 
-    def _take(self, now: float, probe_thread: int | None) -> _Reading | None:
-        main_task, probe_task = f"{self._pid}/task/{self._pid}", f"{self._pid}/task/{probe_thread}"
-        whole, main = stat(self._pid), stat(main_task)
+    def _take(self, now: float, probe_threads: Collection[int]) -> _Reading | None:
+        main_task = f"{self._pid}/task/{self._pid}"
+        whole, main = tasks.stat(self._pid), tasks.stat(main_task)
         if whole is None or main is None:
             return None
-        probe = stat(probe_task) if probe_thread else None
-        (read, written), (probe_read, probe_written) = _io(self._pid), _io(probe_task)
-        cpu = whole.cpu + whole.reaped_cpu - (probe.cpu if probe else 0)
-        main_io = sum(_io(main_task))
-        return _Reading(now, main.cpu, _queued(main_task), main_io, cpu, read - probe_read, written - probe_written)
+        cpu, (read, written) = whole.cpu + whole.reaped_cpu, tasks.io(self._pid)
+        for task in (f"{self._pid}/task/{thread}" for thread in probe_threads):
+            probe, (probe_read, probe_written) = tasks.stat(task), tasks.io(task)
+            cpu, read, written = cpu - (probe.cpu if probe else 0), read - probe_read, written - probe_written
+        return _Reading(now, main.cpu, tasks.queued(main_task), sum(tasks.io(main_task)), cpu, read, written)
 
     def _background(
-        self, before: _Reading, reading: _Reading, seconds: float, probe_thread: int | None, spinning: bool
+        self, before: _Reading, reading: _Reading, seconds: float, probe_threads: Collection[int], spinning: bool
     ) -> str:
         def moves_data(read: int, written: int) -> bool:
             return read >= _BACKGROUND_READ * seconds or written >= _BACKGROUND_WRITTEN * seconds
@@ -161,7 +126,7 @@ class Meter:
             return "using CPU"
         if moves_data(reading.read - before.read, reading.written - before.written):
             return "reading or writing"
-        reading.children, reading.runnable = self._survey(reading.at, probe_thread, spinning)
+        reading.children, reading.runnable = self._survey(reading.at, probe_threads, spinning)
         if before.children is None or before.runnable is None:
             return ""
         changes = [
@@ -178,18 +143,56 @@ class Meter:
         return ""
 
     def _survey(
-        self, now: float, probe_thread: int | None, spinning: bool
+        self, now: float, probe_threads: Collection[int], spinning: bool
     ) -> tuple[dict[int, tuple[float, int, int]], dict[str, int]]:
         children, runnable = {}, {}
-        for pid in self._family.descendants(self._pid, now):
-            child = stat(pid)
-            if child is not None and not child.name.startswith(_BYSTANDERS):
-                children[pid] = (child.cpu + child.reaped_cpu, *_io(pid))
+        for pid in self._family.helpers(self._pid, now):
+            if child := tasks.stat(pid):
+                children[pid] = (child.cpu + child.reaped_cpu, *tasks.io(pid))
                 if child.state == "R":
-                    runnable[str(pid)] = _sleeps(str(pid))
-        for thread in () if spinning else _list(f"{self._pid}/task"):
-            task = f"{self._pid}/task/{thread}"
-            found = stat(task) if int(thread) != probe_thread else None
-            if found is not None and found.state == "R" and not found.name.startswith(_POLLING_THREADS):
-                runnable[task] = _sleeps(task)
+                    runnable[str(pid)] = tasks.sleeps(str(pid))
+        for thread, task in () if spinning else tasks.threads_of(self._pid).items():
+            found = tasks.stat(task) if thread not in probe_threads else None
+            if found is not None and found.state == "R" and not found.name.startswith(tasks.POLLING_THREADS):
+                runnable[task] = tasks.sleeps(task)
         return children, runnable
+
+
+class LightMeter:
+    """Finds work that is too light for `Meter`, in any thread of a process or of its descendants."""
+
+    def __init__(self, pid: int, family: Family) -> None:
+        self._pid = pid
+        self._family = family
+        self.forget()
+
+    def forget(self) -> None:
+        self._turns: dict[str, tuple[float, int]] = {}
+        self._reaped: dict[int, float] = {}
+        self._read_at: float | None = None
+        self._bursts: deque[tuple[float, float, float]] = deque()  # since when; in threads; in finished children
+
+    def works(self, now: float, probe_threads: Collection[int], in_deadlock: bool) -> bool:
+        """Whether it has worked since the last call, and more than in passing."""
+        processes = [self._pid, *self._family.helpers(self._pid, now)]
+        threads = [task for pid in processes for id_, task in tasks.threads_of(pid).items() if id_ not in probe_threads]
+        turns_before, self._turns = self._turns, {task: tasks.turns(task) for task in threads}
+        reaped_before, self._reaped = self._reaped, {p: s.reaped_cpu for p in processes if (s := tasks.stat(p))}
+        began, self._read_at = self._read_at, now
+        if began is None:
+            return False
+        in_threads = 0.0
+        for task in self._turns.keys() & turns_before.keys():
+            cpu, turns = (new - old for new, old in zip(self._turns[task], turns_before[task]))
+            beyond = cpu - min(max(turns, 1) * _POLL_COST, (now - began) * _MOST_POLLING_SHARE)
+            in_threads += beyond if beyond > 0 and not tasks.only_polls(task) else 0
+        finished = 0.0 if in_deadlock else sum(cpu - reaped_before.get(pid, cpu) for pid, cpu in self._reaped.items())
+        self._bursts.append((began, min(in_threads, _LONGEST_BURST), min(finished, _LONGEST_BURST)))
+        while len(self._bursts) > 1 and now - self._bursts[0][0] > _LIGHT_SPAN[1]:
+            self._bursts.popleft()
+        span = max(now - self._bursts[0][0], _LIGHT_SPAN[0])
+        shares = (_LIGHT_SHARE_IN_DEADLOCK if in_deadlock else _LIGHT_SHARE, _FINISHED_CHILDREN_SHARE)
+        return any(
+            self._bursts[-1][column] >= _POLL_COST and sum(burst[column] for burst in self._bursts) >= share * span
+            for column, share in enumerate(shares, start=1)
+        )

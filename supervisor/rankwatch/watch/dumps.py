@@ -17,7 +17,6 @@ _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _LARGEST_DUMP = 1 << 18
 _ANSWER_WAIT = 0.5
 _KEPT_AFTER_DEATH = 300.0
-_PROBE_FOLDER = os.path.dirname(stacks.__file__)
 
 
 def request_stack(directory: str, pid: int) -> list[Frame]:
@@ -75,7 +74,7 @@ def _frames_of(thread: str, dump: str) -> list[Frame]:
             break
         file, function = _unescape(match[1]), _unescape(match[3])
         number = int(match[2]) if match[2].isdecimal() else 0
-        if not file.startswith(_PROBE_FOLDER):
+        if not file.startswith(stacks.PROBE_FOLDER):
             frames.append(Frame(file, number, function, linecache.getline(file, number).strip()[:200]))
     linecache.clearcache()
     return frames[::-1]

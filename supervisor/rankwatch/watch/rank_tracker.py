@@ -8,7 +8,8 @@ from rankwatch.diagnose import stall_stacks
 from rankwatch.diagnose.stall_views import RankView, Rows
 from rankwatch.feature import Job
 from rankwatch.model import Json
-from rankwatch.watch import activity
+from rankwatch.watch import activity, tasks
+from rankwatch.watch.deadlocks import DeadlockFinder
 from rankwatch.watch.state import Event, Process, shows_progress
 
 _SILENT_AFTER = 2.5  # seconds without a pulse: the GIL is held, or the process is stopped or starved
@@ -16,6 +17,24 @@ _NETWORK_BYTES = 2048  # a second; stores and loggers exchange less
 _STACK_INTERVAL = 3.0
 _SILENT_STACK_INTERVAL = 15.0
 _HISTORY_KEPT = 10.0
+_DEADLOCK_AFTER = 3.0  # seconds without progress before one is looked for
+_USUAL_TIMEOUT = 1800.0
+_MOST_PLACES = 1000
+
+
+class _Trail:
+    """The places where a stack has been. Work goes on to new ones, while a poll comes back to the same few."""
+
+    def __init__(self) -> None:
+        self._places: set[object] = set()
+        self._was_new = False
+
+    def goes_on(self, stack: Rows) -> bool:
+        place = tuple((row[1], row[2]) for row in stack)
+        was_new, self._was_new = self._was_new, bool(self._places) and place not in self._places
+        if len(self._places) < _MOST_PLACES:
+            self._places.add(place)
+        return was_new and self._was_new
 
 
 class RankTracker:
@@ -27,6 +46,9 @@ class RankTracker:
         self.groups: dict[str, Json] = {}  # as announced, with "set_at"
         self.longest_pause = 0.0
         self._meter = activity.Meter(process.pid, family)
+        self._light_meter = activity.LightMeter(process.pid, family)
+        self.deadlock = DeadlockFinder(job, process.pid, family)
+        self._trail, self._worker_trail = _Trail(), _Trail()
         self._pulse: Event = {}
         self._counts: dict[str, int] = {}
         self._histories: dict[str, tuple[float, Json]] = {}
@@ -36,7 +58,7 @@ class RankTracker:
         self._stack: Rows = []
         self._asked_at: dict[int, float] = {}
         self._worker: Json | None = None
-        self._probe_thread: int | None = None
+        self._probe_threads: list[int] = []
         self._cuda = False
         self._dumped = False
         self._network: int | None = None
@@ -54,12 +76,14 @@ class RankTracker:
             self._progress_at = self._ran_at = clock
             self._worked("making progress", clock)
             self._stack, self._worker, self._network = [], None, None
-            self._meter.forget()
+            self._trail, self._worker_trail = _Trail(), _Trail()
+            for finder in (self._meter, self._light_meter, self.deadlock):
+                finder.forget()
         if "quiet" in pulse:
             self._on_quiet(pulse["quiet"], clock, max(elapsed, 1.0))
 
     def _on_quiet(self, quiet: Json, clock: float, elapsed: float) -> None:
-        self._probe_thread, self._cuda = quiet["thread"], quiet["cuda"]
+        self._probe_threads, self._cuda = quiet["threads"], quiet["cuda"]
         # The first reading only sets the flag that the next one finds.
         if quiet.get("ran") and self._stack:
             self._ran_at = clock
@@ -73,6 +97,7 @@ class RankTracker:
     def _see(self, stack: Rows, clock: float) -> None:
         if self._stack and not _same(stack, self._stack):
             self._ran_at = clock
+        if self._trail.goes_on(stack):
             self._worked("its stack moves", clock)
         self._stack = stack
 
@@ -83,6 +108,7 @@ class RankTracker:
         """Time spent suspended says nothing of whether the rank is stuck."""
         self._pulse_at = self._ran_at = clock
         self._worked("just continued", clock)
+        self.deadlock.forget()
 
     def view(self, now: float, clock: float) -> RankView:
         process, pulse = self.process, self._pulse
@@ -107,6 +133,10 @@ class RankTracker:
             still=round(clock - self._ran_at, 1) if self._stack else 0.0,
             idle=round(clock - self._work_at, 1),
             work=self._work,
+            deadlocked=0.0 if self.deadlock.since is None else round(clock - self.deadlock.since, 1),
+            waits_on=self.deadlock.waits_on,
+            catches=bool(pulse.get("catches")),
+            wait_timeout=pulse.get("wait_timeout", 0.0),
             hold=hold,
             stack=[] if silent and not self._dumped else stall_stacks.trimmed(self._stack),
             groups={key: self._group_view(key, clock, silent) for key in self.groups if key in self._counts},
@@ -121,12 +151,12 @@ class RankTracker:
             return "failed"
         if not process.alive:
             return "exited" if process.status == 0 or process.exiting else "failed"
-        found = activity.stat(process.pid) if quiet else None
+        found = tasks.stat(process.pid) if quiet else None
         if found is not None and found.state in "Tt":
             return "stopped" if found.state == "T" else "debugger"
         if process.exiting:
             return "exited"
-        return "debugger" if stall_stacks.in_debugger(self._stack) else "running"
+        return "debugger" if self._pulse.get("quiet", {}).get("debugger") else "running"
 
     def _enter(self, state: str, clock: float) -> None:
         if state != self._state:
@@ -146,16 +176,32 @@ class RankTracker:
                 self._see(stack, clock)
             elif stack:  # it came here when its pulse stopped, not just now
                 self._stack, self._dumped = stack, True
-        if sign := self._meter.sign_of_work(now, self._probe_thread, self._spinning(clock)):
+        spinning = self._spinning(clock)
+        if sign := self._meter.sign_of_work(now, self._probe_threads, spinning):
             self._worked(sign, clock)
+        if sign or stall_stacks.communication(self._stack):
+            self.deadlock.forget()
+            self._light_meter.forget()
+        else:
+            self._look_closer(now, clock, silent, spinning)
         worker = (self._pulse.get("data") or {}).get("waiting_for")
         if worker is None:
             self._worker = None
         elif clock - self._work_at >= 1 and (stack := self._ask(worker, clock, _STACK_INTERVAL)):
             stack = stall_stacks.trimmed(stack)
-            if self._worker and not _same(stack, self._worker["stack"]):
+            if self._worker_trail.goes_on(stack):
                 self._worked("its DataLoader worker's stack moves", clock)
             self._worker = {"pid": worker, "stack": stack}
+
+    def _look_closer(self, now: float, clock: float, silent: bool, spinning: bool) -> None:
+        if clock - self._progress_at >= _DEADLOCK_AFTER:
+            timeout = max((group.get("timeout") or 0 for group in self.groups.values()), default=_USUAL_TIMEOUT)
+            stack = self._stack if self._dumped or not silent else []
+            self.deadlock.look(self._pulse, stack, silent, timeout, now, clock)
+        if spinning:
+            self._light_meter.forget()
+        elif self._light_meter.works(now, self._probe_threads, self.deadlock.since is not None):
+            self._worked("using a little CPU", clock)
 
     def _spinning(self, clock: float) -> bool:
         """A thread that waits for the GPU keeps a core busy."""
@@ -188,14 +234,14 @@ class RankTracker:
 
     def _group_view(self, key: str, clock: float, silent: bool) -> Json:
         announced = self.groups[key]
-        group = {name: announced.get(name) for name in ("backend", "members", "timeout", "extended")}
+        group = {name: announced.get(name) for name in ("backend", "members", "timeout", "extended", "nccl_raises")}
         group["count"] = self._counts[key]
         if key not in self._pulse.get("groups", ()):
             group["destroyed"] = True
         if key in self._pulse.get("pending", {}) and not silent:
             group["pending"] = self._pulse["pending"][key]
-        if key in self._pulse.get("timed_out", ()):
-            group["timed_out"] = True
+        if key in self._pulse.get("errors", ()):
+            group["error"] = self._pulse["errors"][key]
         if key in self._histories and clock - self._histories[key][0] < _HISTORY_KEPT:
             group["history"] = self._histories[key][1]
         return group

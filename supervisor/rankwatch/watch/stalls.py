@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from rankwatch.diagnose import stall_hindsight, stall_stacks, stalls
 from rankwatch.diagnose.collectives import Wait, WaitGraph
-from rankwatch.diagnose.stall_verdicts import stack_groups
+from rankwatch.diagnose.stall_verdicts import nccl_failed, stack_groups
 from rankwatch.diagnose.stall_views import RankView
 from rankwatch.feature import Feature, Job
 from rankwatch.model import Json, Verdict
@@ -24,6 +25,8 @@ _STALLED_AFTER = 2.0
 _REMOTE_VIEWS_LAST = 10.0
 _NO_RANK_AFTER = 300.0
 _STALL_REMEMBERED = 90.0  # NCCL's watchdog aborts a minute after the timeout
+_LEASE = 15.0  # for so long after we last said so, a probe lets its collective wait past the script's timeout
+_GPU_FAULT_REMEMBERED = 60.0
 
 
 class StallWatch(Feature):
@@ -43,6 +46,10 @@ class StallWatch(Feature):
         self._last_stall: WaitGraph | None = None
         self._last_stall_at = 0.0
         self._own_verdict: Verdict | None = None
+        self._signs: dict[str, float] = {}  # since when each has been seen without a break
+        self._gpu_failed_at = -math.inf
+        self._has_saved = False
+        self._leased_at: dict[int, float] = {}
         self._told = {key for key in self._told if key.startswith(("working", "extended", "no signal"))}
 
     @property
@@ -73,8 +80,15 @@ class StallWatch(Feature):
                 self.job.ask(process.pid, "operations")
         elif kind == "checkpoint":
             self._unsaved_since = self._clock
+            self._has_saved |= bool(event.get("full") or self.job.settings.resume_arg)
+        elif kind == "gpu_fault" and event["blame"] == "hardware":
+            self._gpu_failed_at = self._clock
+        elif kind == "threads_sample":
+            for tracker in self._trackers.values():
+                tracker.deadlock.on_answer(event)
 
     def _local_views(self, now: float) -> list[RankView]:
+        self._family.ranks = {process.pid for process in self.job.attempt.ranks.values()}
         trackers = [self._tracker(process.pid) for process in self.job.attempt.ranks.values()]
         return [tracker.view(now, self._clock) for tracker in trackers if tracker]
 
@@ -92,19 +106,38 @@ class StallWatch(Feature):
         stalled = any(view.quiet >= _STALLED_AFTER for view in local)
         self.job.emit("views_sample", views=[view.to_json() for view in local], stalled=stalled)
         self.job.emit("activity_sample", ranks={view.rank: _activity(view, graph) for view in local})
+        self._renew_leases(graph)
         if self._own_verdict is not None or any(view.state == "failed" for view in local):
             return
         if graph.waits:
             self._last_stall, self._last_stall_at = graph, now
-        if self._last_stall and any(group.get("timed_out") for view in local for group in view.groups.values()):
+        errors = _nccl_errors(local)
+        # An error may be the echo of another rank's failure, which gets a moment to show itself.
+        has_failed = self._has_lasted("error", bool(errors), stalls.SETTLED)
+        is_due = self._has_lasted("verdict", judgement.verdict is not None, judgement.grace)
+        if self._last_stall and "TIMEOUT" in errors.values():
             # NCCL's watchdog lingers for a minute, while the rank may run on with garbage.
             self._end(stall_hindsight.after_timeout(self._last_stall), self._last_stall_at - 1)
-        elif judgement.verdict is not None:
+        elif has_failed:
+            self._end(nccl_failed(graph, errors), now - stalls.SETTLED - 1)
+        elif judgement.verdict is not None and is_due:
             self._end(judgement.verdict, now - judgement.age)
         elif judgement.notice is not None:
             self._tell(judgement.notice, graph)
         elif not local and self._clock >= _NO_RANK_AFTER:
             self._tell(stalls.no_signal(self._clock), graph)
+
+    def _has_lasted(self, sign: str, is_seen: bool, seconds: float) -> bool:
+        if not is_seen:
+            self._signs.pop(sign, None)
+        return is_seen and self._clock - self._signs.setdefault(sign, self._clock) >= seconds
+
+    def _renew_leases(self, graph: WaitGraph) -> None:
+        for rank, process in self.job.attempt.ranks.items():
+            # A probe that has fallen silent reads nothing either, and writing to it would block in the end.
+            if process.pulse.get("needs_lease") and process.pulse["at"] > self._leased_at.get(rank, 0):
+                self._leased_at[rank] = process.pulse["at"]
+                self.job.ask(process.pid, "lease", seconds=_LEASE if stalls.may_wait(graph, rank) else 0)
 
     def _end(self, verdict: Verdict, began_at: float) -> None:
         self._own_verdict = verdict
@@ -125,6 +158,8 @@ class StallWatch(Feature):
             memory["longest_pause"],
             unsaved,
             memory["hangs"],
+            has_checkpoint=self._has_saved or bool(self.job.attempt.plan.checkpoint),
+            gpu_failed=self._clock - self._gpu_failed_at < _GPU_FAULT_REMEMBERED,
         )
 
     def _tell(self, notice: stalls.Notice, graph: WaitGraph) -> None:
@@ -163,6 +198,12 @@ class StallWatch(Feature):
         if self._last_stall is not None and failed_at - self._last_stall_at < _STALL_REMEMBERED:
             verdict = stall_hindsight.with_stall(verdict, self._last_stall)
         return verdict
+
+
+def _nccl_errors(views: list[RankView]) -> dict[int, str]:
+    """By rank, those that the script is not given to handle."""
+    groups = ((view.rank, group) for view in views for group in view.open_groups.values())
+    return {rank: group["error"] for rank, group in groups if "error" in group and not group.get("nccl_raises")}
 
 
 def _activity(view: RankView, graph: WaitGraph) -> Json:

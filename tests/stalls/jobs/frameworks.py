@@ -56,6 +56,8 @@ def with_accelerate():
         accelerator.backward(model(**batch)["loss"])
         optimizer.step()
     accelerator.end_training()
+    print("finished", flush=True)
+    os._exit(0)  # freeing a gloo group right after a collective can deadlock in torch itself
 
 
 def with_trainer():

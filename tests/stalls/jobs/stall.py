@@ -76,6 +76,14 @@ def evaluate():
         sum(range(300_000))
 
 
+def evaluate_lightly():
+    for _ in a_while():
+        end = time.thread_time() + 0.005
+        while time.thread_time() < end:
+            pass
+        time.sleep(0.25)
+
+
 def starve():
     """One long call that releases the GIL, on a core that the test keeps busy, at the lowest priority."""
     os.sched_setaffinity(0, {int(os.environ["BUSY_CORE"])})
@@ -222,6 +230,7 @@ def main():
     if options.scenario == "upload_at_end" and is_culprit:
         write_slowly()
     print("finished", flush=True)
+    os._exit(0)  # freeing a gloo group right after a collective can deadlock in torch itself
 
 
 world_size = int(os.environ.get("WORLD_SIZE", "1"))
