@@ -190,7 +190,8 @@ class AttemptLoop:
         stage.holds_launcher = True  # until the survivors have been heard
         stage.emit("fault", began_at=attempt.fault_at)
         if faults and not ordered and faults[0].process.exception is not None:
-            stage.handle_until(lambda: not attempt.live_ranks, _TWIN_GRACE)
+            # Before the first step ranks drift apart, and whether all of them raise decides on the restart.
+            stage.handle_until(lambda: not attempt.live_ranks, _TWIN_GRACE if attempt.steps else SURVIVOR_GRACE)
             if failures.is_echo(faults[0], signatures):  # the culprit may still be unwinding
                 stage.handle_until(lambda: not attempt.live_ranks or failures.culprit_is_known(attempt), SURVIVOR_GRACE)
         shutdown.end_ranks(stage, ordered[0] if ordered else None)

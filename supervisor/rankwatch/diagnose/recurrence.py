@@ -27,7 +27,7 @@ _PASSING = re.compile(
     re.MULTILINE,
 )
 _WAITS = re.compile(r"barrier\(|wait_for_everyone\(|sleep\(")
-_TRAINS = re.compile(r"backward\(|\.step\(")
+_TRAINS = re.compile(r"backward\(|\.step\(|heartbeat\(")
 _ROWS_SHARED = 24
 
 
@@ -111,6 +111,8 @@ def would_be_skipped(failure: Stack, save: Stack, step: Stack) -> bool:
 
 def is_after_training(failure: Stack, step: Stack) -> bool:
     """Whether the script had left the loops in which it steps, and was not in another that does."""
+    if not any(loops.loops_around(frame.file, frame.line) for frame in step):
+        return False  # a single step, such as a warm-up
     failure, step = _comparable(failure, step)
     depth = _parting(step, failure)
     if depth is None or failure[depth].line < step[depth].line or _share_a_loop(step, failure, depth):
