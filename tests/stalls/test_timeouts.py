@@ -90,13 +90,15 @@ def is_running(pid):
 
 
 @slow
-@pytest.mark.parametrize("scenario", ["never_joins", "never_sends"])
-def test_the_timeout_holds_with_no_watch_at_all(tmp_path, scenario):
+@pytest.mark.parametrize(
+    ("scenario", "cause"), [("never_joins", "rendezvous_failed"), ("never_sends", "collective_timeout")]
+)
+def test_the_timeout_holds_with_no_watch_at_all(tmp_path, scenario, cause):
     patch = "from rankwatch.watch.stalls import StallWatch\nStallWatch.tick = None"
     options = {"program": [sys.executable, JOBS / "supervisor.py"], "env": {"PATCH": patch}}
     job = run(tmp_path, "--max-restarts=0", *TWO_RANKS, JOBS / "stall.py", scenario, "--timeout", 5, **options)
     assert "StallWatch failed" in job.stderr
-    assert job.status != 0 and "timed out" in job.stderr.lower()
+    assert job.status != 0 and job.verdicts == [(cause, [])]
 
 
 @slow

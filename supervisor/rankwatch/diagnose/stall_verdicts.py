@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rankwatch.diagnose.collectives import Mismatch, Wait, WaitGraph
+from rankwatch.diagnose.logs.frames import is_users
 from rankwatch.diagnose.stall_stacks import is_leaving, own_frame, place
 from rankwatch.diagnose.stall_views import RECENT, RankView, Rows
 from rankwatch.model import Evidence, StackGroup, Verdict, frames_from_rows
 from rankwatch.text import duration, name_ranks
 
 _MOST_LINES = 4
+_MOST_FRAMES = 8
 _UNEVEN = (
     "Give every rank the same number of batches (DistributedSampler does), or wrap the loop in "
     "torch.distributed.algorithms.Join."
@@ -284,6 +286,15 @@ def whereabouts(graph: WaitGraph) -> list[str]:
         alike[f"waiting in {wait.name}{_at(view.stack)}" if wait else doing(view, view.idle < RECENT)].append(rank)
     rarest = sorted(alike.items(), key=lambda entry: len(entry[1]))
     return [f"{name_ranks(ranks)}: {what}" for what, ranks in rarest[:_MOST_LINES]]
+
+
+def first_stack(verdict: Verdict) -> list[str]:
+    """The lines of the suspect's stack: the user's own frames, and the innermost."""
+    if not verdict.stacks:
+        return []
+    group = verdict.stacks[0]
+    frames = [*filter(is_users, group.frames[:-1]), group.frames[-1]][-_MOST_FRAMES:]
+    return [f"The stack of {name_ranks(group.ranks)}:", *(f"  {frame}" for frame in frames)]
 
 
 def never_started(graph: WaitGraph, seconds: float) -> Verdict:

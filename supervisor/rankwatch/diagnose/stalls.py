@@ -23,7 +23,6 @@ _NO_SIGNAL_AFTER = 300.0
 SHORTEST_PATIENCE, LONGEST_PATIENCE = 60.0, 300.0  # with a deadlock for which others wait
 LONE_PATIENCE = 1800.0
 _CATCH_GRACE = 30.0  # for the probe to raise a timeout that the script will catch
-_MOST_FRAMES = 8
 
 
 @dataclass(frozen=True)
@@ -354,9 +353,7 @@ class _Judge:
         else:
             outlook = "The job is left to run."
         lines = [f"No sign of work for {duration(idle)}. {outlook}", *words.whereabouts(graph)]
-        if verdict.stacks:
-            lines.append(f"The stack of {name_ranks(verdict.stacks[0].ranks)}:")
-            lines += [f"  {frame}" for frame in verdict.stacks[0].frames[-_MOST_FRAMES:]]
+        lines += words.first_stack(verdict)
         return self._tell(f"idle {hang_place(verdict)} {ends_early}", "\n".join(lines), with_stacks=True)
 
 

@@ -223,8 +223,8 @@ def _place(frame: FrameType | None) -> object:
 def _abort(wait: _Wait) -> None:
     if timeouts.connecting is None and timeouts.nccl_setting("ASYNC_ERROR_HANDLING") == "0":
         return  # the user has told NCCL's watchdog to leave the process alone
-    link.emit("timeout_enforced", seconds=wait.timeout)
-    text = f"rankwatch: rank {state.rank}: Operation timed out! It waited {wait.timeout:g} s, the script's timeout.\n"
+    link.emit("timeout_enforced", seconds=wait.timeout, joining=timeouts.connecting is not None)
+    text = f"rankwatch: rank {state.rank}: timed out after {wait.timeout:g} s of waiting for other ranks.\n"
     try:
         if select.select([], [2], [], 1)[1]:  # whoever reads it may be what is stuck
             os.write(2, text.encode())

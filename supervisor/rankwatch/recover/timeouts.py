@@ -7,8 +7,9 @@ import os
 
 from rankwatch.diagnose.stall_stacks import own_frame
 from rankwatch.feature import Feature, Job
-from rankwatch.model import Json, Verdict
+from rankwatch.model import Evidence, Json, Verdict
 from rankwatch.recover.plan import Plan
+from rankwatch.text import duration, name_ranks
 from rankwatch.watch.state import Event
 
 _FACTOR = 4
@@ -53,6 +54,20 @@ class TimeoutTuning(Feature):
     def on_event(self, event: Event) -> None:
         if event["kind"] == "group_sample":
             self._groups[event["key"]] = event
+
+    def refine(self, verdict: Verdict) -> Verdict:
+        """A probe whose lease ran out has aborted its rank, which only waited."""
+        enforced = self.job.attempt.latest("timeout_enforced")
+        if enforced is None or verdict.cause not in ("aborted", "peer_lost"):
+            return verdict
+        who = name_ranks([enforced["rank"]], capital=True)
+        return Verdict(
+            "rendezvous_failed" if enforced["joining"] else "collective_timeout",
+            summary=f"{who} waited for other ranks until the script's timeout of {duration(enforced['seconds'])}.",
+            confidence="medium",
+            evidence=[Evidence("stalls were not being watched, so the rank ended its own wait", "probe")],
+            details={"timeout_s": enforced["seconds"]},
+        )
 
     def prepare(self, verdict: Verdict, plan: Plan) -> None:
         if verdict.cause != "collective_timeout":
