@@ -4,12 +4,14 @@ import random
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import pytest
 
 from rankwatch.diagnose.stall_views import RankView
 from rankwatch.recover.plan import Plan
 from rankwatch.settings import Settings
+from rankwatch.watch import tasks
 from rankwatch.watch.stalls import StallWatch
 from rankwatch.watch.state import AttemptState, Process
 from rankwatch.watch.stragglers import StragglerWatch
@@ -116,6 +118,15 @@ def test_time_asleep_does_not_count():
     job.now += 86400
     assert job.run(55, lambda: one_waits(job)) is None
     assert job.run(15, lambda: one_waits(job)) == ("hang", [1])
+
+
+def test_one_unclear_look_does_not_start_a_deadlocks_time_again():
+    job = Replay(StallWatch, [NO_SUCH_PID, NO_SUCH_PID + 1])
+    job.run(40, lambda: one_waits(job))
+    with mock.patch.object(tasks, "sleep_of", lambda task: tasks.Sleep.RUNNING):
+        job.run(1, lambda: one_waits(job))
+    assert not job.events["views_sample"]["views"][1]["deadlocked"]
+    assert job.run(30, lambda: one_waits(job)) == ("hang", [1])
 
 
 def test_blocked_output_holds_the_verdict_back():

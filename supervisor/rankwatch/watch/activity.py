@@ -13,6 +13,7 @@ _MAIN_BYTES = 512  # a second
 _BACKGROUND_WRITTEN = 1024
 _BACKGROUND_READ = 64 * 1024  # monitoring threads read /proc all the time
 _FEW_SLEEPS = 5
+_MANY_SLEEPS = 15  # a second
 # These poll or report on their own, whether or not the job does anything.
 _BYSTANDERS = ("wandb", "gpu_stats", "nvidia-smi", "tensorboard")
 # Light work is CPU time beyond that of polling: each time that a poll or a heartbeat wakes, it uses 0.05 to 0.4 ms.
@@ -66,6 +67,7 @@ class _Reading:
     at: float
     main_cpu: float
     main_queued: float
+    main_sleeps: int
     main_io: int
     cpu: float
     read: int
@@ -96,7 +98,9 @@ class Meter:
         main_cpu = reading.main_cpu - before.main_cpu
         if not spinning and main_cpu >= _BUSY_SHARE * seconds:
             return "using CPU"
-        if not spinning and main_cpu + reading.main_queued - before.main_queued >= 0.6 * seconds:
+        # On a busy machine a quick poll, or a wait for the GIL, also queues most of the time.
+        polls = reading.main_sleeps - before.main_sleeps >= _MANY_SLEEPS * seconds
+        if not spinning and not polls and main_cpu + reading.main_queued - before.main_queued >= 0.6 * seconds:
             return "waiting for a free core"
         if reading.main_io - before.main_io >= _MAIN_BYTES * seconds:
             return "reading or writing"
@@ -114,7 +118,8 @@ class Meter:
         for task in (f"{self._pid}/task/{thread}" for thread in probe_threads):
             probe, (probe_read, probe_written) = tasks.stat(task), tasks.io(task)
             cpu, read, written = cpu - (probe.cpu if probe else 0), read - probe_read, written - probe_written
-        return _Reading(now, main.cpu, tasks.queued(main_task), sum(tasks.io(main_task)), cpu, read, written)
+        queued, sleeps, main_io = tasks.queued(main_task), tasks.sleeps(main_task), sum(tasks.io(main_task))
+        return _Reading(now, main.cpu, queued, sleeps, main_io, cpu, read, written)
 
     def _background(
         self, before: _Reading, reading: _Reading, seconds: float, probe_threads: Collection[int], spinning: bool

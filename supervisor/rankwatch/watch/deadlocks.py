@@ -53,13 +53,14 @@ class DeadlockFinder:
         self._answers: dict[int, _Answer] = {}
         self._sleeps: dict[int, dict[str, int]] = {}  # by process and thread, at the last look
         self._blocked: dict[str, int] = {}  # the threads of the deadlock, and how often each has gone to sleep
+        self._last: tuple[dict[str, int], float] | None = None  # those of the last one found, and since when
         self._pulse: Event = {}
         self._now = self._clock = self._timeout = 0.0
         self.since: float | None = None  # on the tracker's clock
         self.waits_on = ""
 
     def forget(self) -> None:
-        self._answers, self._sleeps, self.since, self.waits_on = {}, {}, None, ""
+        self._answers, self._sleeps, self._last, self.since, self.waits_on = {}, {}, None, None, ""
 
     def on_answer(self, event: Event) -> None:
         if known := self._answers.get(event["pid"]):
@@ -67,7 +68,7 @@ class DeadlockFinder:
 
     def look(self, pulse: Event, stack: Rows, holds_gil: bool, timeout: float, now: float, clock: float) -> None:
         """`timeout` is the script's longest."""
-        before, self._blocked = self._blocked, {}
+        self._blocked = {}
         self._pulse, self._timeout, self._now, self._clock = pulse, timeout, now, clock
         try:
             if holds_gil:
@@ -79,7 +80,10 @@ class DeadlockFinder:
         except _CanEnd as can_end:
             self.since, self.waits_on = None, str(can_end)
         else:
-            self.since, self.waits_on = clock if self.since is None or before != self._blocked else self.since, ""
+            # Threads that have not woken since an earlier look were blocked all along, whatever was unclear between.
+            if self._last is None or self._last[0] != self._blocked or not (self._blocked or self.since is not None):
+                self._last = (self._blocked, clock)
+            self.since, self.waits_on = self._last[1], ""
 
     def _follow_process(self, pid: int) -> None:
         sleep = tasks.sleep_of(f"{pid}/task/{pid}")
@@ -186,8 +190,7 @@ class DeadlockFinder:
             is_endless = sleep is Sleep.SIGNAL or tasks.seconds_to_sleep(threads[number]) > self._timeout
             if sleep not in _PASSIVE and not is_endless:
                 raise _CanEnd(_WORDS.get(sleep, ""))
-        if pid in holders:
-            self._blocked[threads[pid]] = sleeps[threads[pid]]
+        self._blocked.update({threads[number]: sleeps[threads[number]] for number in holders})
 
     def _expect_passive(self, threads: Iterable[str], also: Sleep | None = None) -> None:
         for task in threads:
