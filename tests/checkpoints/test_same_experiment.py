@@ -141,7 +141,48 @@ def test_later_on_the_job_stops_for_lack_of_one_unless_told_how_to_resume(make_b
 
     told = make_bench("told", resume_arg="--resume {path}")
     assert told.supervise(script) == ["killed", "none"]
-    assert any("skips the rest of the epoch" in line for line in told.said)
+    assert any("skips some of the training" in line for line in told.said)
+
+
+def off_by(offset, die_at, after_save=False, find=given_checkpoint):
+    def script(rank):
+        training = Training(find())
+        for epoch in range(training.saved["epoch"] + 1 + offset if training.saved else 0, 5):
+            for _ in range(2):
+                training.step()
+                dies(None if after_save else die_at)(epoch)
+            training.save("last.pt", epoch=epoch)
+            dies(die_at if after_save else None)(epoch)
+        training.finish()
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("offset", "die_at", "after_save"), [(-1, 3, False), (-1, 3, True), (1, 3, False), (1, 4, False)]
+)
+def test_a_script_that_resumes_an_epoch_off_is_not_let_finish(bench, offset, die_at, after_save):
+    assert bench.supervise(off_by(offset, die_at, after_save)) == ["killed", "resume_failed"]
+    assert torch.load("last.pt")["epoch"] == die_at - (not after_save)
+
+
+def test_one_that_does_so_by_itself_goes_on_and_is_told(bench):
+    assert bench.supervise(off_by(-1, 3, find=lambda: os.path.exists("last.pt") and "last.pt")) == ["killed", "none"]
+    assert any("does again" in line for line in bench.said)
+
+
+def test_a_loop_of_shards_within_the_epoch_is_no_loop_of_trainings(bench):
+    def script(rank):
+        training = Training(given_checkpoint())
+        for epoch in range(training.saved.get("epoch", -1) + 1, 3):
+            for shard in range(2):
+                for _ in range(2):
+                    training.step()
+                dies((2, 0))((epoch, shard))
+            training.save("last.pt", epoch=epoch)
+        training.finish()
+
+    assert (bench.supervise(script), steps_in_result()) == (["killed", "none"], 12)
 
 
 # Checkpoints without a position.
@@ -229,10 +270,16 @@ def seeds_on_one_model(die_at):
         train_fold(None, seed, die_at, training)
 
 
+def stages_on_one_optimizer(die_at):
+    training = Training(given_checkpoint())
+    for stage in range(2):
+        train_fold(None, stage, die_at, training)
+
+
 @pytest.mark.parametrize(
     ("folds", "die_at"),
     [(folds, at) for folds in (folds_in_a_loop, folds_in_a_row) for at in [(0, 2), (1, 0), (1, 2)]]
-    + [(seeds_on_one_model, (1, 2))],
+    + [(seeds_on_one_model, (1, 2)), (stages_on_one_optimizer, (1, 2))],
 )
 def test_one_trainings_checkpoint_never_reaches_another(bench, folds, die_at):
     causes = bench.supervise(lambda rank: folds(die_at))
@@ -344,7 +391,9 @@ def test_a_restart_runs_the_files_that_the_job_began_with(bench, name, text, sto
 
 
 @pytest.mark.parametrize("at", [None, 1, 3])
-@pytest.mark.parametrize(("error", "attempts"), [(KeyError("acc"), 1), (ValueError("shapes"), 2)])
+@pytest.mark.parametrize(
+    ("error", "attempts"), [(KeyError("acc"), 1), (RuntimeError("sizes differ"), 1), (ValueError(), 2)]
+)
 def test_a_lasting_bug_after_the_save_is_not_resumed_past(bench, error, attempts, at):
     assert bench.supervise(by_epochs(after_save=fails(error, at))) == ["user_exception"] * attempts
     assert torch.load("last.pt")["epoch"] == (at or 0)

@@ -21,6 +21,10 @@ Stack = Sequence[Frame]  # outermost first
 _MISTAKES = re.compile(
     r"(NameError|UnboundLocalError|AttributeError|TypeError|KeyError|NotImplementedError|SyntaxError|ImportError)\b"
 )
+# In training a random sample can cause these; an evaluation's data are the same each time.
+_MISFITS = re.compile(
+    r"(IndexError|ZeroDivisionError|FileNotFoundError)\b|RuntimeError: .*(shape|size|dimension|same d(evice|type))"
+)
 _PASSING = re.compile(
     r"^(OS|IO|FileExists|BlockingIO|BrokenPipe|URL|SSL|Dist\w+|\w*HTTP\w*|\w*Connection\w*|Client|Server)Error|gaierror"
     r"|(?i:time[d ]*out|temporar|transient|unavailable|too many requests|try again|stale file|connection)|CUDA|NCCL",
@@ -39,6 +43,10 @@ class Failure:
     @property
     def is_mistake(self) -> bool:
         return bool(_MISTAKES.match(self.errors.rpartition("\n")[2])) and not self.may_pass
+
+    @property
+    def is_mistake_in_evaluation(self) -> bool:
+        return self.is_mistake or (bool(_MISFITS.match(self.errors.rpartition("\n")[2])) and not self.may_pass)
 
     @property
     def may_pass(self) -> bool:

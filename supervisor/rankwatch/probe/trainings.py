@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 
@@ -19,14 +20,16 @@ _COUNTERS = ("epoch", "global_step", "step")
 _LABELS = ("fold", "stage", "phase", "trial", "task", "round")
 _STEPS_OF_A_LOADER = 10  # some take a dummy step for each optimizer, to create the state that they then fill
 
-# Trainings are numbered from 0. A new one has a new model, or a new optimizer and an epoch count that starts again.
+# Trainings are numbered from 0. A new one has a new model, or an epoch count that starts again.
 _current = 0
 _latest = 0
 _began_at = 0  # the step at which the latest did
 _of_optimizer: dict[int, int] = {}  # by id
 # By id: each parameter's optimizer and its version at that time. A weak reference to a tensor breaks `swap_tensors`.
 _parameters: dict[int, tuple[int, weakref.ref[Any], int]] = {}
-_saved: tuple[list[int], int, int] | None = None  # the last checkpoint's counters, and the optimizers and steps by then
+_saved: tuple[dict[str, int], int, int] | None = (
+    None  # the last checkpoint's counters, and the optimizers and steps by then
+)
 _checked = False
 
 
@@ -119,17 +122,16 @@ def _on_step(optimizer: Any) -> None:
 
 
 def note_saved(saved: dict[Any, Any]) -> None:
-    """Seeds may reuse one model, but then the counters in their checkpoints start again."""
+    """Seeds and stages may reuse one model, but then the counters in their checkpoints start again."""
     global _saved, _current, _latest
-    counters = [saved[key] for key in _COUNTERS if type(saved.get(key)) is int]
+    counters = {key: saved[key] for key in _COUNTERS if type(saved.get(key)) is int}
     if not counters or (_saved is not None and _saved[2] == state.steps):
         return
-    if (
-        _saved is not None
-        and len(counters) == len(_saved[0])
-        and counters <= _saved[0]
-        and state.optimizers > _saved[1]
-    ):
+    before, optimizers, _ = _saved or ({}, 0, 0)
+    is_no_further = counters.keys() == before.keys() and [*counters.values()] <= [*before.values()]
+    is_full = any(isinstance(value, dict) and "param_groups" in value for value in saved.values())
+    went_back = is_full and counters.get("epoch", math.inf) < before.get("epoch", 0)
+    if went_back or (is_no_further and state.optimizers > optimizers):
         _current = _latest = _latest + 1
         _of_optimizer.update(dict.fromkeys(_of_optimizer, _current))
     _saved = (counters, state.optimizers, state.steps)
@@ -172,16 +174,16 @@ def _check_resume() -> None:
 def departure(now: dict[str, Any], check: dict[str, Any]) -> str | None:
     """How the position of a restart's first step departs from that of the step which had followed the checkpoint.
 
-    "other" training, "skips" or "repeats" part of an epoch, or begins "afresh". `check` has the position of a fresh
-    start's first step (`opening`), and the counters that the outermost loops should have (`counters`).
+    "other" training, "skips" or "repeats" some of it, or begins "afresh". `check` has the position of a fresh start's
+    first step (`opening`), the `counters` that the outermost loops should have, and how many of those count trainings.
     """
     counters, opening = ([counter for _, counter in position["loops"]] for position in (now, check["opening"]))
-    for depth, (actual, expected) in enumerate(zip(counters[:-1], check.get("counters", ()))):
-        if None not in (actual, expected) and actual != expected:
-            return "other" if depth < len(counters) - 2 else "skips" if actual > expected else "repeats"
-    if check.get("mid_epoch"):
-        same_counter = counters[-1] is not None and counters[-1] == opening[-1]
-        same_batch = counters[-1] is None and now["loader"][0] and now["loader"] == check["opening"]["loader"]
-        return "repeats" if same_counter or same_batch else None
     counts_epochs = bool(counters) and None not in (counters[:-1] or counters)
-    return "afresh" if check.get("afresh") and counts_epochs and counters == opening else None
+    if check.get("afresh") and counts_epochs and counters == opening:
+        return "afresh"
+    for depth, (actual, expected) in enumerate(zip(counters, check.get("counters", ()))):
+        if None not in (actual, expected) and actual != expected:
+            return "other" if depth < check.get("trainings", 0) else "skips" if actual > expected else "repeats"
+    same_counter = counters[-1:] == opening[-1:] != [None]
+    same_batch = counters[-1:] == [None] and now["loader"][0] and now["loader"] == check["opening"]["loader"]
+    return "repeats" if check.get("mid_epoch") and (same_counter or same_batch) else None

@@ -114,7 +114,7 @@ class Reruns(Feature):
         crashed_on_leaving = verdict.cause in ("aborted", "segfault") and all(rank.exiting for rank in ranks)
         if crashed_on_leaving or is_after_training(failure.stack, resume.step_stack):
             is_cheap = chosen is not None and (not chosen.closed or failure.may_pass or not is_the_scripts)
-            if is_certain or not is_cheap:
+            if is_certain or failure.is_mistake_in_evaluation or not is_cheap:
                 return "the training had ended, and would have to be done again"
         elif is_certain and chosen is None:
             return "the same failure would come back after training from the beginning again"

@@ -14,7 +14,7 @@ from rankwatch.recover.checkpoints import aftermath, repair, verification
 from rankwatch.recover.checkpoints.activity import SaveActivity
 from rankwatch.recover.checkpoints.catalog import GONE, REPLACED, UNFINISHED, Catalog, Choice
 from rankwatch.recover.checkpoints.contents import read_contents
-from rankwatch.recover.checkpoints.continuity import DEPARTURES, MID_EPOCH, Continuity, not_exact
+from rankwatch.recover.checkpoints.continuity import DEPARTURES, INEXACT, Continuity, not_exact
 from rankwatch.recover.checkpoints.handover import Handover, find_handover, is_further, probe_plan, what_resets
 from rankwatch.recover.checkpoints.names import shown
 from rankwatch.recover.checkpoints.record import Checkpoint, Grade, Signature
@@ -246,10 +246,10 @@ class Resume(Feature):
         return bool(expected and self._handover and not trained and self._loads.read is None)
 
     def _skipped_the_end(self) -> bool:
-        """Resumed within its last epoch, the script had no epoch left, though steps had followed that save."""
+        """Resumed, the script had no epoch left, though steps had followed that save."""
         check = self.job.attempt.plan.probe.get("resume", {}).get("check") or {}
         went_on = self.chosen is not None and self.chosen.next_counters is not None
-        return "mid_epoch" in check and went_on and self.job.attempt.steps == 0
+        return bool(check.get("counters")) and check["stops"] and went_on and self.job.attempt.steps == 0
 
     def _not_resumed(self, what: str, read: bool = False) -> Verdict:
         return verification.not_resumed(shown(self._planned or ""), self._handover or Handover("itself"), what, read)
@@ -316,7 +316,7 @@ class Resume(Feature):
             with self._tracker.caught_up() as catalog:
                 if not restored:
                     for entry in catalog.checkpoints:  # what the script saved last stays its own, if that is whole
-                        if entry.suspect or entry.problem == MID_EPOCH:
+                        if entry.suspect or entry.problem == INEXACT:
                             entry.problem, entry.suspect = None, False
                     choice = catalog.choose()
                     self._report_skipped(choice)
@@ -369,7 +369,7 @@ class Resume(Feature):
         failure = failure_of(attempt, verdict)
         self._died_after_save = not failure.stack
         skipped = aftermath.mark_unfinished(self._catalog, burst, verdict, failure, self.step_stack, died_there_before)
-        if skipped and failure.is_mistake:
+        if skipped and failure.is_mistake_in_evaluation:
             plan.stop("the same failure would come back, unless the resume skipped the code that failed")
 
     def _learn_from_inexact_resume(self, plan: Plan) -> None:
@@ -401,12 +401,12 @@ class Resume(Feature):
                 plan.stop(objection)
             return
         overwritten = [path for path, signature in self._first_loads.items() if signature_of(path) != signature]
-        mid_epoch = [entry for entry in skipped if entry.problem == MID_EPOCH]
+        inexact = [entry for entry in skipped if entry.problem == INEXACT]
         if verdict.cause == "checkpoint_corrupt" and skipped:
             plan.stop("there is no earlier checkpoint to fall back to")
-        elif not all(map(self._continuity.is_in_first_epoch, mid_epoch)):
-            plan.stop(f"{shown(mid_epoch[0].path)} {MID_EPOCH}. Pass --resume-arg to resume from it all the same")
-        elif any(entry.closed and entry.full and not entry.suspect and entry not in mid_epoch for entry in skipped):
+        elif not all(map(self._continuity.is_in_first_epoch, inexact)):
+            plan.stop(f"no checkpoint continues the training exactly. --resume-arg would use {shown(inexact[0].path)}")
+        elif any(entry.closed and entry.full and not entry.suspect and entry not in inexact for entry in skipped):
             plan.stop("none of the job's checkpoints can be used any more, and it would begin again at step 0")
         elif overwritten:
             plan.stop(
@@ -451,7 +451,8 @@ class Resume(Feature):
     def _report_skipped(self, choice: Choice) -> None:
         for entry in choice.skipped[:_MOST_REPORTED]:
             if entry.problem != GONE or entry.closed:
-                summary = f"Passed over {shown(entry.path)}, which {entry.problem}."
+                which = "the last save of " if choice.checkpoint and entry.path == choice.checkpoint.path else ""
+                summary = f"Passed over {which}{shown(entry.path)}, which {entry.problem}."
                 self.job.warn(Finding("checkpoint_skipped", [], summary), f"{entry.path} {entry.time}")
 
     # For the agreement between nodes. Call these between attempts, after `prepare` if there was one.

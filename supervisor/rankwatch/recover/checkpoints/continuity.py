@@ -11,10 +11,10 @@ from rankwatch.recover.checkpoints.handover import Handover
 from rankwatch.recover.checkpoints.record import Checkpoint, Grade
 from rankwatch.watch.state import Event
 
-MID_EPOCH = "was saved in mid-epoch, and the script does not go on from there"
+INEXACT = "the script does not resume at the place where it was saved"
 DEPARTURES = {
-    "skips": "skips the rest of the epoch in which it was saved",
-    "repeats": "does again the part of the epoch that was done",
+    "skips": "skips some of the training that came after that save",
+    "repeats": "does again some of the training that came before that save",
     "afresh": "trains from the first epoch again, on top of the trained weights",
     "other": "gives it to another of its trainings than the one that saved it",
 }
@@ -70,12 +70,14 @@ class Continuity:
 
     def rule_out(self, catalog: Catalog, failed: Checkpoint | None = None) -> None:
         """Mark the checkpoints from which the script is known not to go on exactly; `failed` has just shown it."""
-        if failed is not None and failed.next_counters is not None:
-            self._known["loses_place"] = True
-        doubtful = [entry for entry in catalog.ranked() if self._is_mid_epoch(entry)]
-        for entry in doubtful:
-            if entry is failed or (self._known.get("loses_place") and self._must_be_exact(entry, catalog)):
-                entry.problem = MID_EPOCH
+        # Whether in mid-epoch, or at an epoch's end.
+        kinds = self._known.setdefault("loses_place", [])
+        if failed is not None and self._expected_counters(failed, catalog) and self._is_mid_epoch(failed) not in kinds:
+            kinds.append(self._is_mid_epoch(failed))
+        for entry in catalog.ranked():
+            is_alike = entry.loops and entry.grade >= Grade.PROGRESS and self._is_mid_epoch(entry) in kinds
+            if entry is failed or (is_alike and self._must_be_exact(entry, catalog)):
+                entry.problem = INEXACT
 
     def check(self, chosen: Checkpoint | None, handover: Handover | None, catalog: Catalog) -> Json | None:
         """What the probe is to compare the restart's first step with: see `probe.trainings.departure`."""
@@ -89,17 +91,35 @@ class Continuity:
         if handover.way in ("framework", "unchanged") or chosen.declared:
             return None
         counters = [counter for _, counter in chosen.loops]
+        expected = self._expected_counters(chosen, catalog)
+        is_ours = handover.way == "option" and _counts_epochs_only(chosen)  # the choice, and the harm, would be ours
+        check["trainings"] = max(len(opening["loops"]) - 2, 0) if self._known.get("is_later_training") else 0
         if self._is_mid_epoch(chosen):
-            expected = chosen.next_counters or counters
-            stops = self._has_alternative(catalog) or (_counts_epochs_only(chosen) and handover.way == "option")
-            is_telling = expected[-1] is None or expected[-1] != opening["loops"][-1][1]
-            if stops or chosen.next_counters:
-                return {**check, "counters": expected, "mid_epoch": is_telling, "stops": stops}
-        afresh = handover.way == "option" and _counts_epochs_only(chosen)
-        return {**check, "counters": counters[: max(len(opening["loops"]) - 2, 0)], "afresh": afresh}
+            check["stops"] = is_ours or self._has_alternative(catalog)
+            expected = expected or (counters if check["stops"] else [])
+            is_telling = bool(expected) and (expected[-1] is None or expected[-1] != opening["loops"][-1][1])
+            return {**check, "counters": expected[:-1], "mid_epoch": is_telling}
+        if not _counts_epochs_only(chosen):
+            return {**check, "counters": (expected or counters[:-1])[: check["trainings"]]}
+        afresh = is_ours and expected != [counter for _, counter in opening["loops"]]
+        return {**check, "counters": (expected or [])[: len(counters)], "afresh": afresh, "stops": is_ours}
+
+    def _expected_counters(self, checkpoint: Checkpoint, catalog: Catalog) -> list[int | None] | None:
+        """Those of the step after the save. If none was taken, an earlier epoch's save shows what they would be."""
+        loops = [loop for loop, _ in checkpoint.loops]
+        if not loops or loops != [loop for loop, _ in self._known.get("opening", {}).get("loops", [])][: len(loops)]:
+            return None
+        if checkpoint.next_counters or self._is_mid_epoch(checkpoint) or len(loops) > 1:
+            return checkpoint.next_counters
+        for entry in catalog.checkpoints:
+            if entry.family == checkpoint.family and entry.next_counters and len(entry.loops) == 1:
+                at, then, following = checkpoint.loops[0][1], entry.loops[0][1], entry.next_counters[0]
+                return None if None in (at, then, following) else [at + following - then]
+        return None
 
     def is_in_first_epoch(self, checkpoint: Checkpoint) -> bool:
-        return bool(checkpoint.loops[:-1] == self._known.get("opening", {}).get("loops", [])[:-1])
+        loops = checkpoint.loops[:-1] if self._is_mid_epoch(checkpoint) else checkpoint.loops
+        return bool(loops == self._known.get("opening", {}).get("loops", [])[: len(loops)])
 
     def _is_mid_epoch(self, checkpoint: Checkpoint) -> bool:
         """Saved inside the loop of batches, which is inside a loop that counts, and not at its last turn."""
@@ -113,7 +133,7 @@ class Continuity:
         return any(entry.full and not entry.export and not self._is_mid_epoch(entry) for entry in catalog.ranked())
 
     def _must_be_exact(self, checkpoint: Checkpoint, catalog: Catalog) -> bool:
-        return self._has_alternative(catalog) or _counts_epochs_only(checkpoint)
+        return _counts_epochs_only(checkpoint) or (self._is_mid_epoch(checkpoint) and self._has_alternative(catalog))
 
 
 def _counts_epochs_only(checkpoint: Checkpoint) -> bool:
@@ -126,7 +146,7 @@ def not_exact(shown: str, how: str) -> Verdict:
     advice = {
         "other": "Resume that training by hand. Or save its number as `fold` or `stage`, and go on from that one.",
         "afresh": "Save the optimizer and the epoch with the weights, and go on from that epoch.",
-    }.get(how, "Save at the end of each epoch too, or save the batch's number and go on from there.")
+    }.get(how, "Go on from the epoch, or the batch, after the one that was saved.")
     return Verdict(
         "resume_failed",
         summary=f"With {shown}, the restarted script {DEPARTURES[how]}. It was stopped there.",
