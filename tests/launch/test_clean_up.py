@@ -1,6 +1,7 @@
 """A job's clean-up gets at least what torchrun gives it, and one that cannot finish does not hold the job."""
 
 import signal
+import sys
 
 import pytest
 
@@ -124,6 +125,26 @@ finally:
 
     assert log(tmp_path) == whole("finally", "atexit")
     assert not cause or job.verdicts == [(cause, [1])]
+
+
+@pytest.mark.parametrize(
+    ("script", "has_clean_up"),
+    [
+        ("try: pass\nfinally: pass\nlook()", sys.version_info < (3, 11)),
+        ("try: look()\nfinally: pass", True),
+        ("with open(os.devnull): look()", True),
+        ("atexit.register(os.getpid); look()", True),
+        ("threading.Timer(0.5, int).start(); look()", True),
+    ],
+)
+def test_a_rank_knows_whether_an_exception_would_run_any_clean_up(tmp_path, script, has_clean_up):
+    look = """
+from _rankwatch_probe import exits
+def look(pulse={}):
+    exits.read(pulse)
+    print(pulse["has_clean_up"])
+"""
+    assert run(tmp_path, "python", write(tmp_path, look, script)).stdout == f"{has_clean_up}\n"
 
 
 @pytest.mark.slow

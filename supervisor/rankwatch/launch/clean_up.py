@@ -132,6 +132,9 @@ class CleanUp:
         if stage.stop_signal is not None:
             patience = _TO_PASS_ON if parent_role == "launcher" or self._attempt.fault_at else stage.grace
             return self._attempt.status is not None or now - stage.stop_at >= patience
+        # Then there is no point in letting it find out that a peer has died.
+        if seen_at and not has_handler and rank.pulse.get("has_clean_up") is False and not self._fails_itself(rank):
+            return True
         if self._is_leaving(rank) and rank.rank not in self._stuck_at_exit:
             return self._has_had_its_time(rank, now, seen_at, has_handler)
         if unseen:
@@ -142,6 +145,14 @@ class CleanUp:
         if self._ordered is None:
             return waited >= _TO_NOTICE
         return not self._would_raise(rank)
+
+    def _fails_itself(self, rank: Process) -> bool:
+        """Or has finished: either way, Python has yet to flush the files that it has left open."""
+        if rank.exception is None:
+            return rank.exiting
+        if rank.pid not in self._is_victim:
+            self._is_victim[rank.pid] = rank.rank in failures.victims(self._attempt)
+        return not self._is_victim[rank.pid]
 
     def _is_leaving(self, rank: Process) -> bool:
         """Its script has ended, or runs a `finally` or `except` block and trains no more."""
@@ -155,9 +166,7 @@ class CleanUp:
         return [number for number in self._stuck if self._ordered and number in self._ordered.ranks]
 
     def _has_had_its_time(self, rank: Process, now: float, seen_at: float | None, has_handler: bool) -> bool:
-        if rank.exception is not None and rank.pid not in self._is_victim:
-            self._is_victim[rank.pid] = rank.rank in failures.victims(self._attempt)
-        is_victim = self._is_victim.get(rank.pid, not rank.exiting)
+        is_victim = not self._fails_itself(rank)
         if is_victim and has_handler and (seen_at or rank.cleaned_up_at or self._ordered):
             return True
         if seen_at is not None:

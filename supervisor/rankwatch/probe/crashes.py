@@ -88,24 +88,11 @@ def _send_exception(error: BaseException) -> None:
 
 
 def _on_ending(request: dict[str, Any]) -> None:
-    from . import rank
+    from . import exits, rank
 
-    if _read_exit not in state.pulse_readers:
-        state.pulse_readers.append(_read_exit)
+    if exits.read not in state.pulse_readers:
+        state.pulse_readers.append(exits.read)
     rank.send_pulse()
-
-
-def _read_exit(pulse: dict[str, Any]) -> None:
-    """Once the attempt is ending: whether an exception is on its way up, and the threads, to tell a deadlock by."""
-    threading = sys.modules["threading"]
-    handled = getattr(sys, "_current_exceptions", dict)().get(threading.main_thread().ident)  # from Python 3.10
-    error = handled[1] if isinstance(handled, tuple) else handled
-    pulse["unwinding"] = error is not None or hasattr(sys, "last_value")
-    threads = [thread for thread in threading.enumerate() if thread.native_id]
-    pulse["threads"] = {
-        "joined": [thread.native_id for thread in threads if not thread.daemon],
-        "daemons": [thread.native_id for thread in threads if thread.daemon],
-    }
 
 
 def _report_cleaned_up() -> None:
