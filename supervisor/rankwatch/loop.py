@@ -190,10 +190,14 @@ class AttemptLoop:
         stage.holds_launcher = True  # until the survivors have been heard
         stage.emit("fault", began_at=attempt.fault_at)
         if faults and not ordered and faults[0].process.exception is not None:
+
+            def all_are_done() -> bool:
+                return all(rank.cleaned_up_at for rank in attempt.live_ranks)
+
             # Before the first step ranks drift apart, and whether all of them raise decides on the restart.
-            stage.handle_until(lambda: not attempt.live_ranks, _TWIN_GRACE if attempt.steps else SURVIVOR_GRACE)
+            stage.handle_until(all_are_done, _TWIN_GRACE if attempt.steps else SURVIVOR_GRACE)
             if failures.is_echo(faults[0], signatures):  # the culprit may still be unwinding
-                stage.handle_until(lambda: not attempt.live_ranks or failures.culprit_is_known(attempt), SURVIVOR_GRACE)
+                stage.handle_until(lambda: all_are_done() or failures.culprit_is_known(attempt), SURVIVOR_GRACE)
         shutdown.end_ranks(stage, ordered[0] if ordered else None)
         self._clock.mark("stop")
         if ordered:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any, Callable
 
 _MOST_CHARACTERS = 60_000
-_WAIT_FOR_SIGTERM = 1.0
+_WAIT_FOR_SIGTERM = 8.0  # above the supervisor's waits for other ranks to raise
 
 # Each may add fields to an exception's event: `describe(error, fields)`.
 describers: list[Callable[[BaseException, dict[str, Any]], None]] = []
