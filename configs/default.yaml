@@ -7,7 +7,8 @@ run_dir: null
 
 ## Restarting
 
-# Restarts since the last checkpoint of a later step. 0 only diagnoses.
+# Restarts since the last checkpoint of a later step. 0 only diagnoses. Setting it also lets a job run again that
+# trains nothing and has written output, or that has read a pipe: so leave it out of your file unless you mean that.
 max_restarts: 3
 # Restart a shell script, or any command that is not Python, from its first line. Off, only the launcher or
 # Python command that failed inside it is restarted.
@@ -20,7 +21,7 @@ stop_grace: 30
 
 ## Stalls
 
-# How long a stall with no sign of work may last, once the job has made progress: a time, auto or off.
+# How long an idle rank may stall the job: a time, off, or auto, which ends only a deadlock before the script's timeout.
 hang_timeout: auto
 # How long the job may take to make its first progress: a time or off.
 startup_timeout: off
@@ -52,7 +53,7 @@ extend_timeouts: true
 tune_timeout: true
 # After DataLoader workers exhausted RAM, shared memory or file descriptors, restart with fewer.
 tune_workers: true
-# When memory is about to run out, restart right after the next checkpoint.
+# When memory is about to run out, restart right after the next checkpoint, if that restart is sure to work.
 restart_before_oom: true
 # Retry, then replace, up to this many samples that fail to load.
 skip_bad_samples: 0
