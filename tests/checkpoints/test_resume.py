@@ -212,6 +212,19 @@ def test_a_script_with_no_way_to_resume_is_stopped_with_its_checkpoint_intact(be
     assert torch.load("out/last.pt")["step"] == 6
 
 
+def test_a_checkpoint_that_another_program_reads_is_confirmed_by_where_the_script_goes_on(bench):
+    def save(step, state):
+        Path("out/state").write_text(str(step))
+        api.checkpoint_saved("out/state")
+
+    def load(path, *rest):
+        return int(os.popen(f"cat {path}").read())
+
+    bench.run(script(save))
+    bench.decide()
+    assert bench.run(script(save, load=load, until=30, dies=False)) == [0]
+
+
 def test_verification_can_be_turned_off(make_bench):
     bench = make_bench(verify_resume=False)
     bench.run(script(option=None))

@@ -190,3 +190,21 @@ def test_an_attempt_with_no_time_to_reach_a_checkpoint_is_requeued_instead(lab):
     assert job.wait() == "COMPLETED"
     assert job.story() == [("killed", [0], "requeue"), FINISHED]
     assert "too little time" in job.output
+
+
+def test_the_log_that_a_requeue_would_empty_is_preserved(lab):
+    job = lab.sbatch(
+        "--time=30", f"--wrap=echo allocation ${{SLURM_RESTART_COUNT:-0}}; srun rankwatch {TRAIN} --endless"
+    )
+    job.wait_for_checkpoint()
+    job.run_out_of_time(30)
+    assert job.wait() == "COMPLETED"
+    assert "allocation 0" not in job.output
+    (earlier,) = lab.folder.glob(f".rankwatch-kept/preserved/*/slurm-{job.id}.out")
+    assert "allocation 0" in earlier.read_text()
+
+
+def test_a_job_script_that_clears_its_output_is_not_run_again(lab):
+    job = lab.sbatch("--time=1", f"--wrap=rm -rf results; srun rankwatch {TRAIN} --endless")
+    assert job.wait() == "TIMEOUT"
+    assert "rm -rf results" in job.report()["attempts"][-1]["reason"]

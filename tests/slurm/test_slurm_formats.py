@@ -9,6 +9,7 @@ from rankwatch.cluster.slurm_formats import (
     WarningSignal,
     expand_counts,
     expand_hosts,
+    find_deletion,
     parse_duration,
     parse_job,
     parse_warning,
@@ -143,3 +144,18 @@ def test_a_command_that_is_missing_fails_or_hangs(tmp_path, script, deadline, er
         (tmp_path / "scontrol").chmod(0o700)
     with pytest.raises(SlurmError, match=error):
         Slurm(batch(PATH=tmp_path)).status(deadline)
+
+
+@pytest.mark.parametrize(
+    ("script", "found"),
+    [
+        ("mkdir -p logs; rm -rf $OUT && mkdir $OUT\nsrun rankwatch train.py", "rm -rf $OUT"),
+        ("rm out/*.pt\nsrun rankwatch train.py", "rm out/*.pt"),
+        ("find out -name '*.pt' -delete\nsrun rankwatch train.py", "find out -name '*.pt' -delete"),
+        ("#SBATCH --requeue\nrm -rf $OUT\nsrun rankwatch train.py", None),
+        ('[ -n "$SLURM_RESTART_COUNT" ] || rm -rf $OUT\nsrun rankwatch train.py', None),
+        ("# rm -rf $OUT\nrm -rf $TMPDIR/data\nrm hosts.txt\nsrun rankwatch train.py\nrm -r staged", None),
+    ],
+)
+def test_a_job_script_that_would_delete_its_checkpoints_is_known(script, found):
+    assert find_deletion(script) == found

@@ -78,6 +78,8 @@ def test_tasks_with_no_launcher_agree_on_where_to_meet():
         ("torchrun --nnodes=2 t.py", task(nodes=3), [("nnodes", True)]),
         ("torchrun --nnodes=1 t.py", task(), [("nnodes", False)]),
         ("torchrun --nnodes=2 --node-rank=0 t.py", batch(), [("no_srun", True)]),
+        ("torchrun --nnodes=2 --master-addr=node1 t.py", batch(), [("no_srun", False)]),
+        ("torchrun --nnodes=4 --rdzv-endpoint=other:29400 t.py", task(), [("nnodes", False)]),
         ("torchrun t.py", batch(), [("idle_nodes", False)]),
         ("python t.py", batch(), [("idle_nodes", False)]),
         ("torchrun --node-rank=0 t.py", task(1), [("node_rank", True)]),

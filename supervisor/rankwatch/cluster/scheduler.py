@@ -188,6 +188,8 @@ class Scheduler(Feature):
             return f"no word from SLURM: {self._controller.error or 'it has not answered'}"
         if self._wind_down.in_script or (self.job.command.kind == "script" and not settings.rerun_script):
             return "a requeue would run the script twice; set rerun_script if that is safe for this one"
+        if self._controller.deletion and not settings.rerun_script:
+            return f"a requeue would run `{self._controller.deletion}` again; add #SBATCH --requeue if that is safe"
         if self._submitit_gave_up():
             return "submitit has decided against a requeue"
         if cause == "gpu_hardware" and (required := set(hosts) & set(status.required_nodes)):

@@ -150,16 +150,27 @@ class Slurm:
 
     def kill_wait(self) -> float:
         """Seconds from SIGTERM to SIGKILL."""
-        found = re.search(r"^KillWait\s*=\s*(\d+)", self._run("scontrol", "show", "config"), re.M)
+        found = re.search(r"^KillWait\s*=\s*(\d+)", self._config(), re.M)
         if found is None:
             raise SlurmError("scontrol did not show KillWait")
         return float(found[1])
 
-    def warning(self) -> WarningSignal | None:
+    def batch_script(self) -> str:
+        return self._run("scontrol", "write", "batch_script", self.job_id, "-")
+
+    def appends_output(self) -> bool:
+        """Or else a requeued job begins by emptying its output files."""
+        mode = self._env.get("SLURM_OPEN_MODE")
+        return mode == "a" if mode else bool(re.search(r"^JobFileAppend\s*=\s*(1|[Yy]es)", self._config(), re.M))
+
+    def _config(self) -> str:
+        return self._run("scontrol", "show", "config")
+
+    def warning(self, batch_script: str) -> WarningSignal | None:
         """The job script's `--signal`. SLURM does not show one that was given on sbatch's command line."""
         if self._env.get("SBATCH_SIGNAL"):
             return parse_warning(f"#SBATCH --signal={self._env['SBATCH_SIGNAL']}")
-        return parse_warning(self._run("scontrol", "write", "batch_script", self.job_id, "-"))
+        return parse_warning(batch_script)
 
     def steps(self) -> list[int]:
         """What srun is running in this job."""

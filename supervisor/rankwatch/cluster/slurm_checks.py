@@ -59,12 +59,14 @@ def _misplaced_launcher(command: Command, slurm: Slurm) -> Mistake | None:
         return Mistake("nnodes", summary, f"Leave {given} out.", fatal=most > 1 and is_static(command))
     if slurm.heterogeneous or slurm.interactive:
         return None
+    # Told where to meet, the other nodes may come over ssh, or from another job.
+    is_alone = not any(map(command.option, ("master-addr", "master-port", "rdzv-endpoint", "config-file")))
     if fewest > max(allocated, slurm.tasks) > 0:
         summary = f"The command has {given}, but the job has {_nodes(allocated)}, so it would wait for the rest."
-        return Mistake("nnodes", summary, f"Leave {option} out, or submit with --nodes={fewest}.", fatal=True)
+        return Mistake("nnodes", summary, f"Leave {option} out, or submit with --nodes={fewest}.", fatal=is_alone)
     if fewest > 1 and slurm.step_id is None:
         summary = f"The command has {given}, but runs on {slurm.node} alone, so it would wait for the other nodes."
-        return Mistake("no_srun", summary, "Put srun before rankwatch, and leave the node rank out.", fatal=True)
+        return Mistake("no_srun", summary, "Put srun before rankwatch, and leave the node rank out.", fatal=is_alone)
     if slurm.task_index and is_static(command) and command.option("node-rank") == "0" and _is_remote(command, slurm):
         summary = f"{slurm.node} has node rank 0, but is not the master. The job script's shell may have put the 0 in."
         return Mistake("node_rank", summary, "Leave the node rank out: it comes from the allocation.", fatal=True)

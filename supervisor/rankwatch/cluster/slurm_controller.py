@@ -9,7 +9,7 @@ from typing import Callable
 
 from rankwatch.cluster import slurm_policy
 from rankwatch.cluster.slurm import Slurm, SlurmError
-from rankwatch.cluster.slurm_formats import JobStatus, WarningSignal
+from rankwatch.cluster.slurm_formats import JobStatus, WarningSignal, find_deletion
 
 ANSWER_WAIT = 4.0  # the longest that the attempt loop waits for one
 
@@ -27,7 +27,8 @@ class Controller:
         self.warning: WarningSignal | None = None
         self.kill_wait = _DEFAULT_KILL_WAIT
         self.failed_nodes: list[str] = []
-        self._knows_warning = False
+        self.deletion: str | None = None  # in the job script, which a requeue would run again
+        self._has_read_script = False
         self._asked = self._answered = 0
         self._closed = False
         self._changed = threading.Condition()
@@ -75,9 +76,12 @@ class Controller:
             self.error = str(error)
             return
         with contextlib.suppress(SlurmError):
-            if status.batch and not self._knows_warning and slurm_policy.is_near_limit(status, time.time()):
-                self._knows_warning = True
-                self.warning = self._slurm.warning()
+            # The first task decides on a requeue, which can come at any time.
+            is_due = self._slurm.task_index == 0 or slurm_policy.is_near_limit(status, time.time())
+            if status.batch and not self._has_read_script and is_due:
+                self._has_read_script = True
+                script = self._slurm.batch_script()
+                self.warning, self.deletion = self._slurm.warning(script), find_deletion(script)
         with contextlib.suppress(SlurmError):
             if not status.running:
                 self.kill_wait = self._slurm.kill_wait()

@@ -58,6 +58,7 @@ class JobStatus:
     preempt_time: float | None = None
     required_nodes: tuple[str, ...] = ()
     excluded_nodes: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()  # the files of its standard output and error
 
     @property
     def running(self) -> bool:
@@ -86,6 +87,7 @@ def parse_job(text: str, job_id: str) -> JobStatus | None:
         preempt_time=preempt_time,
         required_nodes=tuple(expand_hosts(fields.get("ReqNodeList", ""))),
         excluded_nodes=tuple(expand_hosts(fields.get("ExcNodeList", ""))),
+        outputs=tuple(dict.fromkeys(re.findall(r" Std(?:Out|Err)=(/.*?)(?= \w+=| ?$)", known))),
     )
 
 
@@ -113,6 +115,17 @@ def parse_warning(batch_script: str) -> WarningSignal | None:
     flags, name, seconds = asked[-1]
     number = int(name) if name.isdecimal() else getattr(signal, "SIG" + name.upper().removeprefix("SIG"), None)
     return WarningSignal(int(number), int(seconds or 60), "B" in flags) if number else None
+
+
+def find_deletion(batch_script: str) -> str | None:
+    """A command that clears a folder before the training, in a job script that was not written to be run twice."""
+    if re.search(r"^#SBATCH[^#\n]*--requeue\b|SLURM_RESTART_COUNT", batch_script, re.M):
+        return None
+    commands = re.sub(r"(?m)(^|\s)#.*", "", batch_script)
+    before = commands[: max(commands.rfind("rankwatch"), 0)] or commands
+    deletions = re.findall(r"(?<![\w'-])(?:rm [^;&|\n]*|find [^;&|\n]*-delete)", before)
+    sweeping = (found for found in deletions if re.search(r" -\w*[rR]|\*|-delete|\.(pth?|ckpt)\b", found))
+    return next((found.strip() for found in sweeping if not re.search(r"(?i)tmp|/dev/shm|cache", found)), None)
 
 
 def _number(text: str | None) -> int | None:

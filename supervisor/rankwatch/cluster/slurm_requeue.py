@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from rankwatch.cluster import slurm_policy
 from rankwatch.cluster.slurm import Slurm, SlurmError
 from rankwatch.feature import Job
 from rankwatch.model import Finding
+from rankwatch.probe import preserve
 
 _FLUSH_WAIT = 5.0
 _LOOK_INTERVAL = 10.0
@@ -68,8 +70,19 @@ class Requeue:
             if objection := slurm_policy.objection(status):
                 self._complain(job, f"Job {self.slurm.job_name} was not requeued: {objection}.")
                 return None
+            with contextlib.suppress(SlurmError, OSError):
+                self._preserve_output(job, status.outputs)
             self.slurm.requeue()
         return status.excluded_nodes
+
+    def _preserve_output(self, job: Job, outputs: Sequence[str]) -> None:
+        """The next allocation would empty the log of this one."""
+        stamp = f"slurm-{self.slurm.job_name}-{self.slurm.restart_count:03}"
+        for path in filter(os.path.isfile, outputs) if not self.slurm.appends_output() else ():
+            copy = preserve.preserve(path, preserve.destination(path, job.command.cwd, stamp), "truncated")
+            summary = f"SLURM empties {path} at a requeue. Its earlier content is in {copy}."
+            job.warn(Finding("files_preserved", [], summary, ["Add #SBATCH --open-mode=append."]), path)
+            job.flush(_FLUSH_WAIT)
 
     def _wait_for_lead(self) -> None:
         """Under --kill-on-bad-exit, leaving first would kill the supervisor that is about to requeue."""

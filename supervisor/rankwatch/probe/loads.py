@@ -108,6 +108,12 @@ def _trains(lines: tuple[Any, ...]) -> bool:
     return bool(lines) and (lines[0][0], lines[0][2]) in state.training_functions
 
 
+def confirm_unseen() -> None:
+    """The script is past its beginning. Unless it was seen to load something else, native code read the checkpoint."""
+    if not settled and not _loads_reported and not was_read():
+        _confirm(state.plan["checkpoint"])
+
+
 def has_loaded(series: list[str]) -> bool:
     return any(keep.is_in_series(path, series) for path in _loaded)
 

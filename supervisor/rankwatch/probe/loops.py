@@ -79,6 +79,14 @@ def position_of(frame: FrameType | None) -> list[list[Any]]:
     return position
 
 
+def is_further(position: list[list[Any]], other: list[list[Any]]) -> bool:
+    """By the outermost loop, if that is over a range: any other may go through its items in any order."""
+    if not position or None in (position[0][1], other[0][1]):
+        return False
+    file, _, number = position[0][0].rpartition(":")
+    return "range(" in linecache.getline(file, int(number)) and bool(position[0][1] > other[0][1])
+
+
 def _counters(frame: FrameType, headers: list[re.Match[str] | None]) -> list[int | None]:
     """In `range(n)` they count from the end, which also holds where `n` is what is left to do."""
     # Before Python 3.13, a look at a function's variables copies them into the dictionary that `locals()` returns.

@@ -162,6 +162,8 @@ def _check_resume() -> None:
     if [loop for loop, _ in now["loops"]] != [loop for loop, _ in check["opening"]["loops"]]:
         return
     _checked = True
+    if "after_loading" not in check and loops.is_further(now["loops"], check["opening"]["loops"]):
+        loads.confirm_unseen()
     if not (loads.has_loaded(check["after_loading"]) if "after_loading" in check else loads.was_read()):
         return  # a script that ignores its checkpoint is stopped for that
     how = departure(now, check)

@@ -88,8 +88,10 @@ class Continuity:
         if chosen is None or handover is None:  # the script may find its own weights, and train them once more
             weights = {series_of(e.place) for e in catalog.ranked() if e.grade == Grade.WEIGHTS and e.steps}
             return {**check, "afresh": True, "after_loading": sorted(weights)} if weights else None
-        if handover.way in ("framework", "unchanged") or chosen.declared:
+        if handover.way in ("framework", "unchanged"):
             return None
+        if chosen.declared:
+            return check
         counters = [counter for _, counter in chosen.loops]
         expected = self._expected_counters(chosen, catalog)
         is_ours = handover.way == "option" and _counts_epochs_only(chosen)  # the choice, and the harm, would be ours
