@@ -254,6 +254,19 @@ class AttemptLoop:
 
             if membership_of(stage.command, stage.settings) is not None:
                 plan.stop("this node cannot agree with the others, and alone it could resume from another checkpoint")
+        elif self._is_part_without_team():
+            if "max_restarts" in stage.settings.given or stage.command.option("max-restarts"):
+                plan.arguments = None  # as under torchrun's own restarts, each rank finds its checkpoint itself
+            else:
+                plan.stop("the job has ranks elsewhere, with whose supervisors no checkpoint can be agreed")
+
+    def _is_part_without_team(self) -> bool:
+        """Whether restarting the command would restart only some of the job's ranks."""
+        stage, command = self.stage, self.stage.command
+        starts_its_own = command.kind in ("launcher", "python") and command.launcher != "deepspeed"
+        return bool(starts_its_own and stage.attempt.steps and stage.attempt.has_other_nodes) and (
+            "cluster" not in stage.memory
+        )
 
     def _clear_the_way(self) -> None:
         left = shutdown.kill_everything(self.stage)

@@ -215,7 +215,9 @@ class Stage:
         )
         self.features.load(*features.OF_A_NODE, *features.REPORTERS)
         if placement.is_in_cluster(self.command):
-            self.features.load(features.SCHEDULER)
+            # A Python command inside a script turns out only now to be one of srun's tasks.
+            is_task = self.command.kind == "python" and self.saw_ranks
+            self.features.load(*[features.TEAM] * is_task, features.SCHEDULER)
         self.features.call("attempt_started")
         while self._before_watching:
             self._pass_on(self._before_watching.popleft())

@@ -186,3 +186,45 @@ mp.start_processes(work, nprocs=2, start_method="fork")
 
     assert (job.status, job.verdicts) == (1, [("user_exception", [1])])
     assert job.report["frame"]["function"] == "work"
+
+
+SPAWNS_TWICE = """
+import argparse, os, torch, torch.distributed as dist, torch.multiprocessing as mp
+parser = argparse.ArgumentParser()
+parser.add_argument("--resume")
+args = parser.parse_args()
+def train(rank, fold, fails_at):
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/{os.getppid()}-{fold}", rank=rank, world_size=2)
+    weight = torch.zeros(1)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    state = torch.load(args.resume) if args.resume else {"epoch": -1, "optimizer": optimizer.state_dict()}
+    optimizer.load_state_dict(state["optimizer"])
+    for epoch in range(state["epoch"] + 1, 4):
+        optimizer.step()
+        dist.barrier()
+        if (rank, epoch) == (1, fails_at) and not args.resume:
+            raise ConnectionError
+        if rank == 0:
+            torch.save({"model": weight, "optimizer": optimizer.state_dict(), "epoch": epoch}, f"fold{fold}.pt")
+        dist.barrier()
+    os._exit(0)
+def run(fold, fails_at=None):
+    mp.start_processes(train, (fold, fails_at), nprocs=2, start_method="fork")
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "causes"),
+    [
+        ("try:\n    run(0, 2)\nexcept mp.ProcessRaisedException:\n    run(1)", ["none"]),
+        pytest.param("run(0)\nrun(1, 2)", ["user_exception"], marks=pytest.mark.slow),
+        pytest.param("run(0, 2)\nrun(1)", ["user_exception", "resume_failed"], marks=pytest.mark.slow),
+    ],
+    ids=["a failure that is caught", "a later fold", "the first fold"],
+)
+def test_a_program_that_spawns_several_trainings(tmp_path, program, causes):
+    (tmp_path / "folds.py").write_text(SPAWNS_TWICE + program)
+    job = run(tmp_path, "--", "python", "folds.py")
+
+    assert [cause for cause, _ in job.verdicts] == causes
+    assert (job.status == 0) == (causes == ["none"])

@@ -44,6 +44,8 @@ def faults(attempt: AttemptState) -> list[Fault]:
 def _is_part_of_job(rank: Process, attempt: AttemptState) -> bool:
     """A lone trial of a sweep is a rank too, but it is for its parent to say whether its failure matters."""
     parent = attempt.processes.get(rank.parent)
+    if parent is not None and parent.handles_children:  # as one that looks for the largest batch does
+        return bool(parent.exception or parent.status) and attempt.ranks.get(rank.rank or 0) is rank
     launched = parent is not None and parent.role == "launcher"
     return launched or rank.pid == attempt.root_pid or rank.outermost or (rank.world_size or 1) > 1
 

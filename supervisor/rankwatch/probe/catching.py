@@ -1,6 +1,7 @@
-"""Whether the script would survive a collective's timeout, judged from the handlers around each frame of a stack.
+"""Whether the script would survive a collective's timeout, or a failure of the ranks that it spawns.
 
-A handler that always re-raises, or exits with an error, does not count. Whatever cannot be told does.
+That is judged from the handlers around each frame of a stack. A handler that always re-raises, or exits with an
+error, does not count. Whatever cannot be told does.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ _PASSING_ON = ("torch", "hydra", "multiprocessing", "runpy", "importlib", "_froz
 _BLOCK_OPCODES = {opcode.opmap.get(name) for name in ("SETUP_FINALLY", "SETUP_WITH", "SETUP_ASYNC_WITH")}
 _TRY = (ast.Try, getattr(ast, "TryStar", ast.Try))
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_ERRORS_OF_TORCH = r"Dist\w*Error|Process\w*Exception"
 _ABOUT_MEMORY = re.compile(r"memory|(?<![a-z])oom|reduce_batch_size", re.IGNORECASE)
 # How a block of a handler can end.
 _FALLS_THROUGH, _GOES_ON, _RERAISES, _RAISES_ANOTHER, _EXITS = range(5)
@@ -34,7 +36,7 @@ _FALLS_THROUGH, _GOES_ON, _RERAISES, _RAISES_ANOTHER, _EXITS = range(5)
 _blocks: dict[tuple[CodeType, int], list[Any] | None] = {}
 
 
-def catches_timeout(frame: FrameType | None) -> bool:
+def catches_error(frame: FrameType | None) -> bool:
     unwinding = _Unwinding()
     while frame is not None and unwinding.caught is None:
         unwinding.leave(frame)
@@ -150,8 +152,8 @@ def _resolve(node: ast.expr | None, frame: FrameType) -> tuple[type, ...] | None
 
 
 def _includes_timeout(kinds: Iterable[type]) -> bool:
-    """gloo raises a plain RuntimeError; NCCL and the store raise torch's DistError and its subclasses."""
-    return any(issubclass(RuntimeError, kind) or re.fullmatch(r"Dist\w*Error", kind.__name__) for kind in kinds)
+    """gloo raises a plain RuntimeError; NCCL, the store and `mp.spawn` raise torch's own."""
+    return any(issubclass(RuntimeError, kind) or re.fullmatch(_ERRORS_OF_TORCH, kind.__name__) for kind in kinds)
 
 
 def _endings(statements: list[ast.stmt]) -> set[int]:

@@ -129,4 +129,18 @@ def _watch_spawned(spawn: ModuleType) -> None:
 
         return wrapper
 
+    def note_handler() -> None:
+        from . import catching
+
+        if catching.catches_error(sys._getframe()):
+            link.emit("handles_children")
+
+    def noting_handler(construct: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(*args: Any, **kwargs: Any) -> None:
+            hooks.attempt(note_handler)
+            construct(*args, **kwargs)
+
+        return wrapper
+
     hooks.wrap(spawn, "_wrap", make_wrapper)
+    hooks.wrap(spawn.ProcessContext, "__init__", noting_handler)

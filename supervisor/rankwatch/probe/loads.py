@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 
-from . import commands, dynamo, hooks, inputs, keep, link, outputs, state
+from . import commands, dynamo, file_log, hooks, inputs, keep, link, outputs, state
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ _optimizer_loaded = False
 _counters_checked = False
 _loaded: list[str] = []  # before the first step, of what an earlier attempt wrote
 _read_again = False
+_started = time.monotonic()
 # The lines that first read the checkpoint, and how many steps, saves and optimizers there had been.
 _first_reads: dict[tuple[Any, ...], tuple[int, int, int]] = {}
 
@@ -92,8 +94,27 @@ def _check_reader(path: str | None) -> None:
         if state.plan["resume"]["once"] == "read":
             stop("inexact", how="other")
         _read_again = True
+    _read_again |= _was_resumed_elsewhere()
     if len(_first_reads) < _MOST_LOADS_REPORTED:
         _first_reads.setdefault(lines, counts)
+
+
+def note_trained() -> None:
+    """For the processes of this attempt that start from now on."""
+    if state.plan.get("resume", {}).get("once"):
+        file_log.add(time.monotonic(), suffix="trained")
+
+
+def _was_resumed_elsewhere() -> bool:
+    return any(row[0] < _started for row in file_log.read(file_log.own_path("trained")))
+
+
+def _note_start() -> None:
+    global _started
+    _started = time.monotonic()
+
+
+os.register_at_fork(after_in_child=_note_start)
 
 
 def _is_same_call(lines: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
@@ -265,7 +286,7 @@ def _watch_optimizer(module: ModuleType) -> None:
     def make_wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         def load_state_dict(*args: Any, **kwargs: Any) -> Any:
             global _optimizer_loaded
-            if _read_again and _optimizer_loaded and state.steps:
+            if _read_again and ((_optimizer_loaded and state.steps) or _was_resumed_elsewhere()):
                 stop("inexact", how="other")
             if not _optimizer_loaded and _loads_reported:
                 _optimizer_loaded = True

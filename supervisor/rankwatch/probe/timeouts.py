@@ -49,7 +49,7 @@ def is_caught(frame: FrameType | None) -> bool:
     def read_handlers() -> bool:
         from . import catching
 
-        return catching.catches_timeout(frame)
+        return catching.catches_error(frame)
 
     return hooks.attempt(read_handlers) is not False
 

@@ -112,6 +112,7 @@ def _on_step(optimizer: Any) -> None:
         if training < _current:  # the earlier one goes on, so what came between was its helper: a probe, a critic
             _of_optimizer.update({key: training for key, number in _of_optimizer.items() if number > training})
         _current = training
+        loads.note_trained()
         place = where()
         state.training_functions.update((row[0], row[2]) for row in place["stack"])
         link.emit("training_sample", training=training, **place)

@@ -23,6 +23,7 @@ from rankwatch.text import some_of
 
 _BEFORE_ANY_WORK = ("port_in_use", "rendezvous_failed")
 _BATCHES_AT_START = 2
+_MOST_OF_IT = 0.9
 _MENTIONS_TRAINING = re.compile(rb"\boptim|backward\(|\.fit\(|Trainer\b")
 _IS_LOG = re.compile(r"(^|[._-])logs?([._-]|$)|tfevents|^(args|config|hparams|opts?|params|options)\.|\.ya?ml$")
 _INSIST = "Pass --max-restarts to allow that"
@@ -113,7 +114,8 @@ class Reruns(Feature):
         is_certain = failure.is_mistake or verdict.cause == "rank_exited_early"
         crashed_on_leaving = verdict.cause in ("aborted", "segfault") and all(rank.exiting for rank in ranks)
         if crashed_on_leaving or is_after_training(failure.stack, resume.step_stack):
-            is_cheap = chosen is not None and (not chosen.closed or failure.may_pass or not is_the_scripts)
+            is_recent = chosen is not None and (not chosen.closed or (chosen.step or 0) >= resume.reached * _MOST_OF_IT)
+            is_cheap = is_recent or (chosen is not None and (failure.may_pass or not is_the_scripts))
             if is_certain or failure.is_mistake_in_evaluation or not is_cheap:
                 return "the training had ended, and would have to be done again"
         elif is_certain and chosen is None:

@@ -52,6 +52,7 @@ class Process:
     progress_at: float | None = None  # when a counter in the pulse last changed
     pause_until: float = 0.0  # from `expect_pause`
     exception: Event | None = None
+    handles_children: bool = False  # it catches the failures of the ranks that it spawns
     exiting: bool = False  # the script has ended and the interpreter is shutting down
     cleaned_up_at: float | None = None  # when its threads had ended and its last exit handler had run
     signals: dict[int, float] = field(default_factory=dict)  # sent by us or its launcher, and when
@@ -152,6 +153,8 @@ class AttemptState:
             self.first_step_at = self.first_step_at or event["at"]
         elif kind == "pause_expected":
             process.pause_until = event["at"] + event["seconds"]
+        elif kind == "handles_children":
+            process.handles_children = True
         elif kind == "exception":
             process.exception = event
         elif kind == "exiting":
@@ -164,7 +167,8 @@ class AttemptState:
             self._ended(process.pid, event.get("status"), event["at"])
             if process.role == "rank" and process.status is None and not process.exiting:
                 process.status = self._status_of_vanished(process)
-            if process.role in ("worker", "other") and process.exception is None and not process.status:
+            is_of_no_interest = process.exception is None and not (process.status or process.handles_children)
+            if process.role in ("worker", "other") and is_of_no_interest:
                 del self.processes[process.pid]  # workers come and go with every epoch
             self._forget_old_processes()
         if isinstance(event.get("steps"), int) and process.role == "rank":

@@ -17,7 +17,7 @@ found = {}
 
 
 def collective():
-    found[name] = catching.catches_timeout(sys._getframe())
+    found[name] = catching.catches_error(sys._getframe())
 
 
 def in_helper():

@@ -29,13 +29,19 @@ class Continuity:
         self._training = 0
         self._openings: dict[int, Json] = {}  # where each training took its first step
         self._first_to_save = math.inf
+        self._pids: dict[int, int] = {}  # by rank
+        self._earlier = 0  # trainings in processes before these
 
     def attempt_started(self) -> None:
         self.step_stack, self._training, self._first_to_save, self._openings = [], 0, math.inf, {}
+        self._pids, self._earlier = {}, 0
 
     def on_event(self, event: Event, is_resumed: bool) -> None:
         if event["kind"] == "training_sample":
-            self._training = event["training"]
+            # A script may also start new processes for each training.
+            if self._pids.setdefault(event["rank"], event["pid"]) != event["pid"]:
+                self._pids, self._earlier = {event["rank"]: event["pid"]}, self._training + 1
+            self._training = self._earlier + event["training"]
             self._known["labels"] = event.get("labels", self._known.get("labels", []))
             if "position" in event and not is_resumed:
                 earlier = {number: first for number, first in self._openings.items() if number <= self._training}
