@@ -163,7 +163,7 @@ def on_a_small_disk(tmp_path, **options):
     (tmp_path / "disk").mkdir()
     (tmp_path / "writer.py").write_text(WRITER)
     program = (*with_tmpfs(tmp_path / "disk", "8m", "sh"), "-c", 'cd disk && exec "$@"', "sh", BIN / "rankwatch")
-    return Run(tmp_path, "--", sys.executable, tmp_path / "writer.py", program=program, **options)
+    return Run(tmp_path, "--max-restarts=3", "--", sys.executable, tmp_path / "writer.py", program=program, **options)
 
 
 def test_a_full_disk_is_restarted_once_space_is_back(tmp_path):
